@@ -1,0 +1,128 @@
+"""Errors for bad input.
+
+What is known while tracing raises `ValueError` or `TypeError`. What depends on the data raises
+`tf.errors.InvalidArgumentError`. XLA drops assertions, so each run-time check also returns a
+flag, which `poison` turns into NaN.
+"""
+
+import numbers
+import string
+from collections.abc import Collection
+from typing import Any
+
+import tensorflow as tf
+
+from sampled_seq_loss._internals import in_xla, unwrap_variable
+
+FLOAT_TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
+
+
+def one_of(name: str, value: Any, options: Collection[str]) -> None:
+    """Requires `value` to be one of the strings in `options`."""
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"`{name}` must be one of {list(options)}. Received: {value!r}.")
+
+
+def is_integer(value: Any) -> bool:
+    """Whether `value` is a Python or NumPy integer, and not a bool."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def as_tensor(name: str, value: Any, dtype_hint: tf.DType | None = None) -> Any:
+    """A dense or ragged tensor of numbers or bools whose rank is known."""
+    if not isinstance(value, tf.RaggedTensor):
+        try:
+            value = tf.convert_to_tensor(unwrap_variable(value), dtype_hint=dtype_hint)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"`{name}` must be a tensor or convert to one (rows of unequal length need "
+                f"tf.ragged.constant). Received: a {type(value).__name__}. {error}"
+            ) from None
+    if not (value.dtype.is_integer or value.dtype.is_bool or value.dtype in FLOAT_TYPES):
+        raise TypeError(f"`{name}` must hold real numbers. Received: {value.dtype.name}.")
+    if value.shape.rank is None:
+        raise ValueError(
+            f"`{name}` must have a known rank; its sizes may be None. Received: unknown shape. "
+            "Set it with tf.ensure_shape."
+        )
+    return value
+
+
+def as_scalar(name: str, value: Any, dtype: tf.DType) -> tf.Tensor:
+    """A number or scalar tensor as `dtype`."""
+    scalar = as_tensor(name, value, dtype_hint=dtype)
+    if scalar.shape.rank != 0:
+        raise ValueError(f"`{name}` must be a scalar. Received: shape {scalar.shape}.")
+    return tf.cast(scalar, dtype)
+
+
+def as_whole_numbers(name: str, values: tf.Tensor, stop: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """`values` as int32 with zero for each that is not in `range(stop)`, and where those are."""
+    if values.dtype.is_bool:
+        raise TypeError(f"`{name}` must hold whole numbers. Received: bool.")
+    wide = widen(values)
+    valid = (wide >= 0) & (wide < tf.cast(stop, wide.dtype))
+    if wide.dtype.is_floating:
+        valid &= tf.equal(wide, tf.floor(wide))
+    return tf.cast(tf.where(valid, wide, tf.zeros_like(wide)), tf.int32), ~valid
+
+
+def widen(values: tf.Tensor) -> tf.Tensor:
+    """`values` in a type that compares exactly with any id."""
+    return tf.cast(values, tf.float64 if values.dtype.is_floating else tf.int64)
+
+
+def size_of(tensor: tf.Tensor, axis: int) -> Any:
+    """The size of an axis: an int if it is known while tracing, else a tensor."""
+    size = tensor.shape[axis]
+    return tf.shape(tensor)[axis] if size is None else size
+
+
+def require_size(actual: Any, allowed: list[Any], message: str, **values: Any) -> tf.Tensor:
+    """Requires `actual` to be one of `allowed`. `message` may use `{actual}` and `values`."""
+    if is_integer(actual):
+        if any(is_integer(size) and size == actual for size in allowed):
+            return tf.constant(False)
+        if all(map(is_integer, [*allowed, *values.values()])):
+            raise ValueError(message.format(actual=actual, **values))
+    mismatch = tf.reduce_all(tf.not_equal(actual, tf.stack(allowed)))
+    return refuse(mismatch, message, actual=actual, **values)
+
+
+def refuse(bad: tf.Tensor, message: str, **values: Any) -> tf.Tensor:
+    """Stops with `message` if any of `bad` is true. Use the returned `bad`: it runs the check.
+
+    Each of `values` broadcasts to `bad`, and fills its `{field}` with the entry at the first
+    fault. Unless given, `{row}` and `{step}` are that fault's first two indices.
+    """
+    if in_xla():
+        return bad
+
+    def first_fault() -> dict[str, tf.Tensor]:
+        position = tf.where(bad)[0] if bad.shape.rank else tf.zeros([0], tf.int64)
+        fields = dict(zip(("row", "step"), tf.unstack(position, bad.shape.rank), strict=False))
+        for name, value in values.items():
+            printable = widen(tf.convert_to_tensor(value))
+            fields[name] = tf.gather_nd(tf.broadcast_to(printable, tf.shape(bad)), position)
+        return fields
+
+    if tf.executing_eagerly():
+        if bad.numpy().any():
+            fields = {name: value.numpy().item() for name, value in first_fault().items()}
+            raise tf.errors.InvalidArgumentError(None, None, message.format(**fields))
+        return bad
+
+    def fail() -> tf.Tensor:
+        fields = first_fault()
+        parts = list(string.Formatter().parse(message))
+        template = "".join(text + ("{}" if name else "") for text, name, _, _ in parts)
+        text = tf.strings.format(template, [fields[name] for _, name, _, _ in parts if name])
+        with tf.control_dependencies([tf.debugging.Assert(False, [text])]):
+            return tf.identity(bad)
+
+    return tf.cond(tf.reduce_any(bad), fail, lambda: bad)
+
+
+def poison(values: tf.Tensor, bad: tf.Tensor) -> tf.Tensor:
+    """`values` with NaN where `bad`. A product, so that the gradient is no more plausible."""
+    return values * tf.where(bad, tf.constant(float("nan"), values.dtype), 1)

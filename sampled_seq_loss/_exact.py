@@ -1,0 +1,185 @@
+"""The exact loss, one block of classes at a time, forward and backward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from sampled_seq_loss._exclusion import Exclusion
+from sampled_seq_loss._indexing import add_at
+from sampled_seq_loss._packing import Tokens
+from sampled_seq_loss._scoring import Scoring, column_sums, drop, exponentiate
+from sampled_seq_loss._table import Table, first_ids
+
+# A block has about this many logits, so that it stays in the processor's cache...
+_BLOCK_LOGITS = 2**20
+# ...but enough classes to keep the matrix product efficient, and few enough to copy cheaply.
+_MIN_CLASSES, _MAX_CLASSES = 256, 8192
+
+Triple = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
+
+
+def exact_losses(
+    tokens: Tokens, table: Table, scoring: Scoring, exclusion: Exclusion | None
+) -> tf.Tensor:
+    """The `[N]` cross-entropies over the whole vocabulary."""
+    dtype = tokens.hidden.dtype
+    queries, offsets = scoring.queries(tokens.hidden), scoring.offsets(table.whole_bias(dtype))
+    summaries = []
+    for shard, first in zip(table.embeddings, first_ids(table.embeddings), strict=True):
+        blocks = _Blocks(first, int(shard.shape[0]), tokens.labels, scoring, exclusion)
+        shard_offsets = offsets[first : first + blocks.size]
+        summaries.append(blocks.summarise(queries, tf.convert_to_tensor(shard), shard_offsets))
+    log_masses, label_logits, logit_sums = zip(*summaries, strict=True)
+
+    target = tf.add_n(label_logits)
+    if scoring.smoothing:
+        allowed = table.vocab_size - (0 if exclusion is None else exclusion.count())
+        mean_logit = tf.add_n(logit_sums) / tf.cast(tf.maximum(allowed, 1), dtype)
+        target += scoring.smoothing * (mean_logit - target)
+    return tf.reduce_logsumexp(tf.stack(log_masses), 0) - target
+
+
+class _Blocks:
+    """The classes of one shard, in equal blocks. The last is filled up with dropped classes."""
+
+    def __init__(
+        self,
+        first: int,
+        size: int,
+        labels: tf.Tensor,
+        scoring: Scoring,
+        exclusion: Exclusion | None,
+    ) -> None:
+        self.first, self.size, self.labels = first, size, labels - first
+        self.scoring, self.exclusion = scoring, exclusion
+        widest = _BLOCK_LOGITS // tf.maximum(tf.size(labels), 1)
+        self.count = (size - 1) // tf.clip_by_value(widest, _MIN_CLASSES, _MAX_CLASSES) + 1
+        self.width = (size - 1) // self.count + 1
+
+    def summarise(self, queries: tf.Tensor, rows: tf.Tensor, offsets: tf.Tensor) -> Triple:
+        """Per token: the log of the total mass, the label's logit, and the sum of the logits.
+
+        The second is 0 if the label is in another shard, and the third without smoothing.
+        """
+
+        @tf.custom_gradient
+        def run(*inputs: tf.Tensor) -> tuple[Triple, Callable[..., Any]]:
+            # A tape that saw the loops would keep every block.
+            unseen = [tf.stop_gradient(tensor) for tensor in inputs]
+            summary = self._forward(*unseen)
+
+            def backward(*upstream: tf.Tensor) -> Any:
+                upstream = tuple(map(tf.convert_to_tensor, upstream))
+                weights = [tf.stop_gradient(tensor) for tensor in upstream]
+                gradients = self._backward(unseen, summary[0], weights)
+                return _first_order_only(gradients, [*inputs, *upstream])
+
+            return summary, backward
+
+        return run(queries, rows, offsets)
+
+    def _forward(self, queries: tf.Tensor, rows: tf.Tensor, offsets: tf.Tensor) -> Triple:
+        def add_block(block: tf.Tensor, *sums: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            peak, mass, label_logit, logit_sum = sums
+            keys = self.scoring.keys(self._rows(block, rows, queries.dtype))
+            logits, dropped = self._logits(block, queries, keys, offsets)
+            places, inside = self._label_places(block)
+            label_logit += tf.where(inside, tf.gather_nd(logits, places), 0)
+            if self.scoring.smoothing:
+                logit_sum += tf.reduce_sum(tf.where(dropped, tf.zeros_like(logits), logits), 1)
+            # Waiting for the other readers lets the exponential overwrite the logits.
+            with tf.control_dependencies([label_logit, logit_sum]):
+                masses, new_peak = exponentiate(logits, at_least=peak)
+            mass = mass * tf.exp(peak - new_peak) + tf.reduce_sum(masses, 1)
+            return new_peak, mass, label_logit, logit_sum
+
+        zeros = tf.zeros_like(self.labels, queries.dtype)
+        sums = self._loop(add_block, zeros + queries.dtype.min, zeros, zeros, zeros)
+        peak, mass, label_logit, logit_sum = sums
+        # A shard whose every class is dropped has no mass; its log must stay finite.
+        return peak + tf.math.log(tf.maximum(mass, 1)), label_logit, logit_sum
+
+    def _backward(
+        self, inputs: list[tf.Tensor], log_mass: tf.Tensor, upstream: list[tf.Tensor]
+    ) -> Triple:
+        queries, rows, offsets = inputs
+        d_log_mass, d_label_logit, d_logit_sum = upstream
+
+        def add_block(block: tf.Tensor, *sums: Any) -> tuple[Any, ...]:
+            d_queries, d_rows, d_offsets = sums
+            block_rows = self._rows(block, rows, queries.dtype)
+            with tf.GradientTape() as tape:
+                tape.watch(block_rows)
+                keys = self.scoring.keys(block_rows)
+            logits, dropped = self._logits(block, queries, keys, offsets)
+            d_logits = tf.exp(logits - log_mass[:, None]) * d_log_mass[:, None]
+            if self.scoring.smoothing:
+                d_logits += tf.cast(~dropped, queries.dtype) * d_logit_sum[:, None]
+            places, inside = self._label_places(block)
+            d_logits = add_at(d_logits, places, tf.where(inside, d_label_logit, 0))
+            more_d_queries, d_keys = self.scoring.backpropagate(d_logits, queries, keys)
+            d_block_rows = tf.cast(tape.gradient(keys, block_rows, d_keys), rows.dtype)
+            return (
+                d_queries + more_d_queries,
+                d_rows.write(block, d_block_rows),
+                d_offsets.write(block, column_sums(d_logits)),
+            )
+
+        arrays = (tf.TensorArray(tensor.dtype, self.count) for tensor in (rows, offsets))
+        d_queries, d_rows, d_offsets = self._loop(add_block, tf.zeros_like(queries), *arrays)
+        d_rows = tf.reshape(d_rows.stack(), [-1, rows.shape[1]])[: self.size]
+        d_offsets = tf.reshape(d_offsets.stack(), [-1])[: self.size]
+        return (
+            d_queries,
+            tf.ensure_shape(d_rows, rows.shape),
+            tf.ensure_shape(d_offsets, [self.size]),
+        )
+
+    def _loop(self, add_block: Callable[..., tuple[Any, ...]], *sums: Any) -> Any:
+        def body(block: tf.Tensor, sums: tuple[Any, ...]) -> tuple[tf.Tensor, tuple[Any, ...]]:
+            updated = add_block(block, *sums)
+            return block + 1, tuple(
+                tf.ensure_shape(new, old.shape) if isinstance(old, tf.Tensor) else new
+                for old, new in zip(sums, updated, strict=True)
+            )
+
+        start = (tf.constant(0), sums)
+        return tf.while_loop(lambda i, _: i < self.count, body, start, parallel_iterations=2)[1]
+
+    def _ids(self, block: tf.Tensor) -> tf.Tensor:
+        return block * self.width + tf.range(self.width)
+
+    def _rows(self, block: tf.Tensor, values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+        return tf.cast(tf.gather(values, tf.minimum(self._ids(block), self.size - 1)), dtype)
+
+    def _logits(
+        self, block: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor, offsets: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The block's logits, and which of them are dropped."""
+        dropped = self._ids(block) >= self.size
+        block_offsets = drop(self._rows(block, offsets, offsets.dtype), dropped)
+        logits = self.scoring.product(queries, keys, transpose_b=True) + block_offsets
+        if self.exclusion is None:
+            return logits, dropped
+        dropped |= self.exclusion.block(self.first + block * self.width, self.width)
+        return drop(logits, dropped), dropped
+
+    def _label_places(self, block: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Where each token's label is among the block's logits, and whether it is there at all."""
+        columns = self.labels - block * self.width
+        inside = (columns >= 0) & (columns < self.width) & (self.labels < self.size)
+        return tf.stack([tf.range(tf.size(columns)), tf.where(inside, columns, 0)], 1), inside
+
+
+def _first_order_only(gradients: Triple, sources: list[tf.Tensor]) -> Any:
+    """Makes differentiating `gradients` an error; it would otherwise miss the blocks silently."""
+
+    @tf.custom_gradient
+    def guard(*tensors: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
+        def backward(*_: tf.Tensor) -> Any:
+            raise NotImplementedError("The exact loss has no second derivative.")
+
+        return tensors[: len(gradients)], backward
+
+    return guard(*gradients, *sources)

@@ -1,0 +1,124 @@
+"""Gathers, searches and duplicate handling that work with and without XLA."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from sampled_seq_loss._checks import size_of
+from sampled_seq_loss._internals import in_xla
+
+
+@tf.custom_gradient
+def with_dense_gradient(values: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
+    """`values`, with any sparse gradient made dense. TensorFlow would do so with a warning."""
+
+    def backward(upstream: Any) -> tf.Tensor:
+        if not isinstance(upstream, tf.IndexedSlices):
+            return upstream
+        return tf.scatter_nd(tf.cast(upstream.indices, tf.int32)[:, None], upstream.values, shape)
+
+    shape = tf.shape(values)
+    return values, backward
+
+
+def take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    """`tf.gather` with a dense gradient, for intermediate results."""
+
+    @tf.custom_gradient
+    def gather(values: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
+        def backward(upstream: tf.Tensor) -> tf.Tensor:
+            return tf.scatter_nd(indices[..., None], upstream, tf.shape(values))
+
+        return tf.gather(values, indices), backward
+
+    return gather(values)
+
+
+def select(rows: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    """`take` for `indices` that do not repeat. Its gradient gathers, which beats scattering."""
+
+    @tf.custom_gradient
+    def gather(rows: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
+        def backward(upstream: tf.Tensor) -> tf.Tensor:
+            numbers = tf.range(tf.size(indices)) + 1
+            sources = tf.scatter_nd(indices[:, None], numbers, tf.shape(rows)[:1])
+            zeros = tf.zeros([1, tf.shape(rows)[1]], rows.dtype)
+            return tf.gather(tf.concat([zeros, upstream], 0), sources)
+
+        return tf.gather(rows, indices), backward
+
+    return gather(rows)
+
+
+def add_at(values: tf.Tensor, places: tf.Tensor, updates: tf.Tensor) -> tf.Tensor:
+    """`tf.tensor_scatter_nd_add`, without the copy of `values` that it makes outside XLA."""
+    if in_xla():
+        return tf.tensor_scatter_nd_add(values, places, updates)
+    return tf.raw_ops.ScatterNdNonAliasingAdd(input=values, indices=places, updates=updates)
+
+
+def distinct(ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The distinct `ids`, and where each of `ids` stands among them.
+
+    Outside XLA they are in the order of first appearance. Under XLA they ascend, and keep the
+    size of `ids`: the spare entries repeat the smallest id, and no position points to them.
+    """
+    if not in_xla():
+        unique, positions = tf.unique(ids)
+        return unique, positions
+    order = tf.argsort(ids)
+    ascending = tf.gather(ids, order)
+    ranks = tf.cumsum(tf.cast(starts_run(ascending), tf.int32)) - 1
+    unique = tf.math.unsorted_segment_max(ascending, ranks, tf.size(ids))
+    return tf.maximum(unique, ascending[:1]), tf.scatter_nd(order[:, None], ranks, tf.shape(ids))
+
+
+def starts_run(ascending: tf.Tensor) -> tf.Tensor:
+    """Marks the first of each run of equal values."""
+    return tf.not_equal(ascending, tf.concat([ascending[:1] - 1, ascending[:-1]], 0))
+
+
+def count_below(ascending: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """For each of `values`, how many entries of the non-empty vector `ascending` are smaller."""
+    if not in_xla():
+        counts = tf.searchsorted(ascending, tf.reshape(values, [-1]))
+        return tf.reshape(counts, tf.shape(values))
+    # XLA turns `tf.searchsorted` into a comparison of every pair, so bisect instead.
+    size = size_of(ascending, 0)
+    counts = tf.zeros_like(values, tf.int32)
+    for bit in reversed(range(size.bit_length() if isinstance(size, int) else 31)):
+        further = counts + (1 << bit)
+        below = tf.gather(ascending, tf.minimum(further, size) - 1) < values
+        counts = tf.where(below & (further <= size), further, counts)
+    return counts
+
+
+def merge_rows(gradients: Any) -> Any:
+    """Sums the repeated rows of every `tf.IndexedSlices` in `gradients`.
+
+    Keras's Adam, Adagrad and clipping square each copy of a row on its own, and so make a
+    different update than the dense gradient would. The losses here emit each row once, but an
+    input embedding, or a table tied to one, has repeats.
+
+    Args:
+        gradients: A gradient, or any nested structure of them.
+
+    Returns:
+        The same structure. Dense gradients and `None` are unchanged. Under XLA sizes are static,
+        so the freed entries stay behind as rows of zeros.
+
+    >>> slices = tf.IndexedSlices(tf.constant([[1.0], [2.0], [4.0]]), tf.constant([7, 3, 7]))
+    >>> merged = merge_rows(slices)
+    >>> merged.indices.numpy().tolist(), merged.values.numpy().tolist()
+    ([7, 3], [[5.0], [2.0]])
+    """
+
+    def merge(gradient: Any) -> Any:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return gradient
+        rows, positions = distinct(gradient.indices)
+        values = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
+        return tf.IndexedSlices(values, rows, gradient.dense_shape)
+
+    return tf.nest.map_structure(merge, gradients)

@@ -1,0 +1,84 @@
+"""The readable sampled loss: `tf.nn.sampled_softmax_loss` on the packed tokens."""
+
+import tensorflow as tf
+
+from sampled_seq_loss._candidates import Candidates
+from sampled_seq_loss._exclusion import Exclusion
+from sampled_seq_loss._groups import Groups
+from sampled_seq_loss._indexing import take, with_dense_gradient
+from sampled_seq_loss._internals import in_xla
+from sampled_seq_loss._packing import Tokens
+from sampled_seq_loss._scoring import Scoring
+from sampled_seq_loss._table import Table
+
+
+def check_supported(
+    tokens: Tokens, table: Table, scoring: Scoring, exclusion: Exclusion | None, negatives: str
+) -> None:
+    """Refuses the options that TensorFlow's op lacks."""
+    lacking = {
+        f"negatives={negatives!r}": negatives not in ("batch", "sequence"),
+        f"`hidden` of {tokens.input_dtype.name}": tokens.input_dtype != tf.float32,
+        f"`embeddings` of {table.dtype.name}": table.dtype != tf.float32,
+        f"label_smoothing={scoring.smoothing}": scoring.smoothing > 0,
+        "similarity='cosine'": scoring.cosine,
+        "a `temperature` other than 1.0": scoring.temperature is not None,
+        "`exclude`": exclusion is not None,
+        "jit_compile=True": in_xla(),
+    }
+    if any(lacking.values()):
+        raise ValueError(
+            "implementation='tf.nn' takes float32 and plain dot products, with negatives per "
+            "batch or per sequence, outside XLA. Received: "
+            f"{', '.join(option for option, used in lacking.items() if used)}. "
+            "Use implementation='fused'."
+        )
+
+
+def reference_losses(
+    tokens: Tokens, table: Table, groups: Groups, candidates: Candidates
+) -> tf.Tensor:
+    """The `[N]` sampled losses."""
+    rows, bias, drawn_at, label_at = table.fetch(candidates.ids, tokens.labels, tf.float32)
+    # The op gets a small table, of the candidates and then the labels, so that the gradient of
+    # the real table has each row once.
+    in_play = tf.concat([groups.per_tile(drawn_at), groups.tile(label_at)], -1)
+    label_counts = groups.tile(candidates.label_counts)
+    tiles = (
+        groups.tile(tokens.hidden),
+        take(rows, in_play),
+        take(bias, in_play),
+        groups.per_tile(candidates.weights),
+        groups.tile(candidates.hits),
+        tf.where(label_counts > 0, label_counts, 1),
+    )
+    if groups.slots is None:
+        return _tile_losses(*tiles)
+    # `tf.map_fn` fails on no tiles, so a batch of nothing but padding gets an unused one.
+    spare = [[0, tf.cast(tf.equal(tf.size(groups.of_tile), 0), tf.int32)]]
+    padded = [tf.pad(x, spare + [[0, 0]] * (x.shape.rank - 1), constant_values=1) for x in tiles]
+    losses = tf.map_fn(lambda tile: _tile_losses(*tile), padded, fn_output_signature=tf.float32)
+    return groups.untile(losses)
+
+
+def _tile_losses(
+    hidden: tf.Tensor,
+    rows: tf.Tensor,
+    bias: tf.Tensor,
+    weights: tf.Tensor,
+    hits: tf.Tensor,
+    label_counts: tf.Tensor,
+) -> tf.Tensor:
+    """One call of the op."""
+    num_sampled = tf.size(weights)
+    labels = tf.where(hits < num_sampled, hits, num_sampled + tf.range(tf.size(hits)))
+    drawn = tf.where(weights > 0)[:, 0]  # The first copy of each id.
+    return tf.nn.sampled_softmax_loss(
+        weights=with_dense_gradient(rows),
+        biases=with_dense_gradient(bias),
+        labels=tf.cast(labels, tf.int64)[:, None],
+        inputs=hidden,
+        num_sampled=tf.size(drawn),
+        num_classes=tf.size(bias),
+        sampled_values=(drawn, label_counts[:, None], 1 / tf.gather(weights, drawn)),
+    )
