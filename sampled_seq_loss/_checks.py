@@ -99,11 +99,15 @@ def refuse(bad: tf.Tensor, message: str, **values: Any) -> tf.Tensor:
         return bad
 
     def first_fault() -> dict[str, tf.Tensor]:
-        position = tf.where(bad)[0] if bad.shape.rank else tf.zeros([0], tf.int64)
-        fields = dict(zip(("row", "step"), tf.unstack(position, bad.shape.rank), strict=False))
+        # Not `tf.where(bad)[0]`: folding it as a constant logs an error when nothing is bad.
+        first = tf.argmax(tf.cast(tf.reshape(bad, [-1]), tf.int32), output_type=tf.int32)
+        fields = {}
         for name, value in values.items():
-            printable = widen(tf.convert_to_tensor(value))
-            fields[name] = tf.gather_nd(tf.broadcast_to(printable, tf.shape(bad)), position)
+            printable = tf.broadcast_to(widen(tf.convert_to_tensor(value)), tf.shape(bad))
+            fields[name] = tf.reshape(printable, [-1])[first]
+        if bad.shape.rank:
+            position = tf.unstack(tf.unravel_index(first, tf.shape(bad)), bad.shape.rank)
+            fields = dict(zip(("row", "step"), position, strict=False)) | fields
         return fields
 
     if tf.executing_eagerly():

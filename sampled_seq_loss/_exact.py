@@ -1,11 +1,12 @@
 """The exact loss, one block of classes at a time, forward and backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from sampled_seq_loss._exclusion import Exclusion
+from sampled_seq_loss._gradients import opaque_gradient
 from sampled_seq_loss._indexing import add_at
 from sampled_seq_loss._packing import Tokens
 from sampled_seq_loss._scoring import Scoring, column_sums, drop, exponentiate
@@ -20,14 +21,17 @@ Triple = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
 
 def exact_losses(
-    tokens: Tokens, table: Table, scoring: Scoring, exclusion: Exclusion | None
+    tokens: Tokens, table: Table, scoring: Scoring, exclusion: Exclusion | None, wanted: Any = True
 ) -> tf.Tensor:
-    """The `[N]` cross-entropies over the whole vocabulary."""
+    """The `[N]` cross-entropies over the whole vocabulary.
+
+    If the scalar `wanted` is false, no block is computed and the result means nothing.
+    """
     dtype = tokens.hidden.dtype
     queries, offsets = scoring.queries(tokens.hidden), scoring.offsets(table.whole_bias(dtype))
     summaries = []
     for shard, first in zip(table.embeddings, first_ids(table.embeddings), strict=True):
-        blocks = _Blocks(first, int(shard.shape[0]), tokens.labels, scoring, exclusion)
+        blocks = _Blocks(first, int(shard.shape[0]), tokens.labels, scoring, exclusion, wanted)
         shard_offsets = offsets[first : first + blocks.size]
         summaries.append(blocks.summarise(queries, tf.convert_to_tensor(shard), shard_offsets))
     log_masses, label_logits, logit_sums = zip(*summaries, strict=True)
@@ -50,12 +54,14 @@ class _Blocks:
         labels: tf.Tensor,
         scoring: Scoring,
         exclusion: Exclusion | None,
+        wanted: Any,
     ) -> None:
         self.first, self.size, self.labels = first, size, labels - first
         self.scoring, self.exclusion = scoring, exclusion
         widest = _BLOCK_LOGITS // tf.maximum(tf.size(labels), 1)
         self.count = (size - 1) // tf.clip_by_value(widest, _MIN_CLASSES, _MAX_CLASSES) + 1
         self.width = (size - 1) // self.count + 1
+        self.visited = self.count * tf.cast(wanted, tf.int32)
 
     def summarise(self, queries: tf.Tensor, rows: tf.Tensor, offsets: tf.Tensor) -> Triple:
         """Per token: the log of the total mass, the label's logit, and the sum of the logits.
@@ -63,19 +69,10 @@ class _Blocks:
         The second is 0 if the label is in another shard, and the third without smoothing.
         """
 
-        @tf.custom_gradient
+        @opaque_gradient
         def run(*inputs: tf.Tensor) -> tuple[Triple, Callable[..., Any]]:
-            # A tape that saw the loops would keep every block.
-            unseen = [tf.stop_gradient(tensor) for tensor in inputs]
-            summary = self._forward(*unseen)
-
-            def backward(*upstream: tf.Tensor) -> Any:
-                upstream = tuple(map(tf.convert_to_tensor, upstream))
-                weights = [tf.stop_gradient(tensor) for tensor in upstream]
-                gradients = self._backward(unseen, summary[0], weights)
-                return _first_order_only(gradients, [*inputs, *upstream])
-
-            return summary, backward
+            summary = self._forward(*inputs)
+            return summary, lambda *upstream: self._backward(inputs, summary[0], upstream)
 
         return run(queries, rows, offsets)
 
@@ -101,7 +98,7 @@ class _Blocks:
         return peak + tf.math.log(tf.maximum(mass, 1)), label_logit, logit_sum
 
     def _backward(
-        self, inputs: list[tf.Tensor], log_mass: tf.Tensor, upstream: list[tf.Tensor]
+        self, inputs: Sequence[tf.Tensor], log_mass: tf.Tensor, upstream: Sequence[tf.Tensor]
     ) -> Triple:
         queries, rows, offsets = inputs
         d_log_mass, d_label_logit, d_logit_sum = upstream
@@ -145,7 +142,7 @@ class _Blocks:
             )
 
         start = (tf.constant(0), sums)
-        return tf.while_loop(lambda i, _: i < self.count, body, start, parallel_iterations=2)[1]
+        return tf.while_loop(lambda i, _: i < self.visited, body, start, parallel_iterations=2)[1]
 
     def _ids(self, block: tf.Tensor) -> tf.Tensor:
         return block * self.width + tf.range(self.width)
@@ -170,16 +167,3 @@ class _Blocks:
         columns = self.labels - block * self.width
         inside = (columns >= 0) & (columns < self.width) & (self.labels < self.size)
         return tf.stack([tf.range(tf.size(columns)), tf.where(inside, columns, 0)], 1), inside
-
-
-def _first_order_only(gradients: Triple, sources: list[tf.Tensor]) -> Any:
-    """Makes differentiating `gradients` an error; it would otherwise miss the blocks silently."""
-
-    @tf.custom_gradient
-    def guard(*tensors: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
-        def backward(*_: tf.Tensor) -> Any:
-            raise NotImplementedError("The exact loss has no second derivative.")
-
-        return tensors[: len(gradients)], backward
-
-    return guard(*gradients, *sources)

@@ -8,6 +8,7 @@ import tensorflow as tf
 from sampled_seq_loss._candidates import Candidates
 from sampled_seq_loss._checks import size_of
 from sampled_seq_loss._exclusion import Exclusion
+from sampled_seq_loss._gradients import opaque_gradient
 from sampled_seq_loss._groups import Groups
 from sampled_seq_loss._indexing import add_at, take
 from sampled_seq_loss._internals import in_xla
@@ -31,7 +32,10 @@ def fused_losses(
     labels = _Labels(label_at, candidates.hits, size_of(candidates.ids, 1))
     excluded = None if exclusion is None else exclusion.among(candidates.ids, groups.of_token)
 
-    @tf.custom_gradient
+    # XLA cannot hand a loop's history to a tape outside the compiled function.
+    with_gradient = opaque_gradient if in_xla() else tf.custom_gradient
+
+    @with_gradient
     def score(
         queries: tf.Tensor, keys: tf.Tensor, offsets: tf.Tensor
     ) -> tuple[list[tf.Tensor], Callable[..., Any]]:

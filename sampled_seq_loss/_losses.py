@@ -13,6 +13,7 @@ from sampled_seq_loss._exact import exact_losses
 from sampled_seq_loss._exclusion import Exclusion, read_exclusion
 from sampled_seq_loss._fused import fused_losses
 from sampled_seq_loss._groups import AXES, group
+from sampled_seq_loss._internals import in_xla
 from sampled_seq_loss._packing import Tokens, pack, read_hidden
 from sampled_seq_loss._reduction import reduce
 from sampled_seq_loss._samplers import LogUniformSampler, SampleRequest
@@ -134,7 +135,7 @@ def sampled_softmax_loss(
     if implementation == "tf.nn":
         _reference.check_supported(tokens, table, scoring, exclusion, negatives)
 
-    def sampled() -> tf.Tensor:
+    def sampled(table: Table) -> tf.Tensor:
         groups = group(tokens, negatives)
         if sampled_values is None:
             request = SampleRequest(
@@ -161,15 +162,19 @@ def sampled_softmax_loss(
             losses = fused_losses(tokens, table, scoring, exclusion, groups, candidates)
         return poison(losses, candidates.bad)
 
-    def exact() -> tf.Tensor:
-        return exact_losses(tokens, table, scoring, exclusion)
+    def exact(wanted: Any = True) -> tf.Tensor:
+        return exact_losses(tokens, table, scoring, exclusion, wanted)
 
     if training is False or num_sampled >= table.vocab_size:
         losses = exact()
     elif training is True:
-        losses = sampled()
+        losses = sampled(table)
+    elif in_xla():
+        # XLA loses static sizes between a `tf.cond` and its gradient. So both losses are in the
+        # program, and the costly one skips its loops when it is not wanted.
+        losses = tf.where(training, sampled(table.as_dense()), exact(~training))
     else:
-        losses = tf.cond(training, sampled, exact)
+        losses = tf.cond(training, lambda: sampled(table), exact)
     return reduce(losses, tokens, reduction, normalizer)
 
 

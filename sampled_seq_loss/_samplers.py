@@ -172,7 +172,8 @@ class UnigramSampler(_RankedSampler):
             )
         ids = np.argsort(-masses, kind="stable").astype(np.int32)
         # Summed from the rare end, so that a large mass cannot swallow a small one.
-        self._arrays = {"ids": ids, "masses": masses, "tails": np.cumsum(masses[ids[::-1]])}
+        tails = np.cumsum(masses[ids[::-1]])
+        self._arrays: dict[str, Any] = {"ids": ids, "masses": masses, "tails": tails}
         self._tensors: dict[str, tf.Tensor] = {}
 
     def _tensor(self, name: str) -> tf.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from sampled_seq_loss._checks import FLOAT_TYPES, as_tensor
-from sampled_seq_loss._indexing import distinct
+from sampled_seq_loss._indexing import distinct, with_dense_gradient
 from sampled_seq_loss._internals import in_xla, shards_of, unwrap_variable
 
 MAX_VOCAB_SIZE = 2**31 - 1  # Ids are int32.
@@ -45,6 +45,14 @@ class Table:
         bias = _lookup(self.bias, unique) if self.bias else tf.zeros_like(unique)
         drawn_at = tf.ensure_shape(tf.reshape(drawn_at, tf.shape(drawn)), drawn.shape)
         return rows, tf.cast(bias, dtype), drawn_at, label_at
+
+    def as_dense(self) -> "Table":
+        """The same table, with dense gradients."""
+
+        def dense(shards: list[Any]) -> list[tf.Tensor]:
+            return [with_dense_gradient(tf.convert_to_tensor(shard)) for shard in shards]
+
+        return Table(dense(self.embeddings), dense(self.bias))
 
     def whole_bias(self, dtype: tf.DType) -> tf.Tensor:
         """The bias as one `[V]` tensor."""

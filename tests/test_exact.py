@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -94,3 +97,33 @@ def test_a_second_derivative_is_refused_rather_than_wrong():
         penalty = tf.reduce_sum(inner.gradient(loss, hidden) ** 2)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         outer.gradient(penalty, hidden)
+
+
+MEMORY_PROBE = """
+import resource, tensorflow as tf, sampled_seq_loss as ssl
+
+table = tf.Variable(tf.zeros([100_000, 4]))
+
+def loss(labels):
+    return ssl.full_softmax_loss(labels, tf.ones([tf.size(labels), 4]), table)
+
+def step(labels, loss=loss):
+    with tf.GradientTape(persistent=True) as tape:
+        value = loss(labels)
+    return tape.gradient(value, table)
+
+traced_loss = tf.function(loss)
+for tokens in (2, 3000):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    labels = tf.range(tokens)
+    step(labels), step(labels, traced_loss), tf.function(step)(labels)
+    tf.function(step, jit_compile=True)(labels)
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
+def test_no_mode_holds_the_logits():
+    probe = subprocess.run([sys.executable, "-c", MEMORY_PROBE], capture_output=True, text=True)
+    assert probe.returncode == 0, probe.stderr
+    assert int(probe.stdout) < 250  # MiB. The logits would take 1,144.

@@ -1,0 +1,39 @@
+# Every target installs what it needs into a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+OLDEST_VENV ?= .venv-oldest
+# The oldest TensorFlow and Keras that setup.cfg allows. They need Python 3.10 to 3.12.
+OLDEST := 'tensorflow==2.16.*' 'keras==3.3.*'
+
+.PHONY: demo test test-oldest lint wheel-check benchmark
+
+demo: $(VENV)/installed
+	$(VENV)/bin/python examples/language_model.py
+
+test: $(VENV)/installed
+	$(VENV)/bin/python -m pytest -q -n 2
+
+test-oldest: $(OLDEST_VENV)/installed
+	$(OLDEST_VENV)/bin/python -m pytest -q -n 2
+
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+wheel-check: $(VENV)/installed
+	bash .ci/check-install $(VENV)/bin/python
+
+benchmark: $(VENV)/installed
+	$(VENV)/bin/python benchmarks/speed.py
+	$(VENV)/bin/python benchmarks/memory.py
+
+$(VENV)/installed: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -q -e '.[dev]'
+	touch $@
+
+$(OLDEST_VENV)/installed: setup.cfg Makefile
+	$(PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python -m pip install -q -e '.[test]' $(OLDEST)
+	touch $@

@@ -1,0 +1,43 @@
+"""Hand-written gradients around loops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+
+def opaque_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`tf.custom_gradient`, with the inside of `function` and of its gradient hidden from tapes.
+
+    A tape that reaches a loop keeps every iteration's values. The price is the second
+    derivative, which raises, as it would otherwise be silently wrong.
+    """
+
+    @tf.custom_gradient
+    def run(*inputs: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
+        outputs, backward = function(*_hide(inputs))
+
+        def guarded_backward(*upstream: Any) -> Any:
+            dense = [tf.convert_to_tensor(gradient) for gradient in upstream]
+            return _last_derivative(*backward(*_hide(dense)), sources=[*inputs, *dense])
+
+        return _hide(outputs), guarded_backward
+
+    return run
+
+
+def _hide(tensors: Any) -> list[tf.Tensor]:
+    return [tf.stop_gradient(tensor) for tensor in tensors]
+
+
+def _last_derivative(*gradients: tf.Tensor, sources: list[tf.Tensor]) -> Any:
+    @tf.custom_gradient
+    def guard(*tensors: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
+        def backward(*_: tf.Tensor) -> Any:
+            raise NotImplementedError(
+                "The exact loss, and the sampled loss under XLA, have no second derivative."
+            )
+
+        return tensors[: len(gradients)], backward
+
+    return guard(*gradients, *sources)

@@ -1,0 +1,68 @@
+import gzip
+
+import numpy as np
+import pytest
+
+import corpus
+
+CLEAN = "Hi there.\tGrüß dich!\nGo\tGeh\n"
+PAIRS = [(["Hi", "there", "."], ["Grüß", "dich", "!"]), (["Go"], ["Geh"])]
+
+
+def read(tmp_path, content, name="pairs.tsv"):
+    path = tmp_path / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return corpus.read_pairs(str(path), max_length=5)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.rstrip(),
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        "\n" + CLEAN.replace("\n", "\n \t\n\n"),
+        CLEAN.replace("\n", "\tCC-BY 2.0\tmore\n"),
+        CLEAN.replace("ü", "u\u0308"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, content):
+    assert read(tmp_path, content) == PAIRS
+    assert read(tmp_path, gzip.compress(content.encode()), "pairs.tsv.gz") == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        (CLEAN + "\nno tab\n", "a.tsv", "line 4: no tab .* 'no tab'"),
+        ("a\t \n", "a.tsv", "line 1: the target is empty"),
+        ("a\t1 2 3 4 5 6\n", "a.tsv", "line 1: a sentence of 6 tokens is over --max_length=5"),
+        pytest.param("a" * 2_000_000, "a.tsv", "line 1: over 1,000,000 characters", id="long"),
+        ("\n\n", "a.tsv", "no sentence pairs"),
+        (CLEAN.encode("latin-1"), "a.tsv", "not UTF-8"),
+        ("a\tb".encode("utf-16-le"), "a.tsv", "Save the file as UTF-8"),
+        pytest.param(gzip.compress(CLEAN.encode()), "a.tsv", "end its name in .gz", id="gzipped"),
+        pytest.param(gzip.compress(CLEAN.encode())[:-9], "a.gz", "Cannot read", id="truncated"),
+    ],
+)
+def test_faults_are_named(tmp_path, content, name, message):
+    with pytest.raises(corpus.InputError, match=message):
+        read(tmp_path, content, name)
+
+
+def test_a_vocabulary_is_sorted_by_frequency_and_text_stays_text():
+    vocabulary = corpus.Vocabulary([["b", "<pad>", "a"], ["a", "</s>", "a", "<pad>"]])
+    ids = vocabulary.encode(["a", "<pad>", "</s>", "new"])
+    assert ids == [corpus.BOUNDARY, 3, 4, 6, corpus.UNKNOWN, corpus.BOUNDARY]
+    assert vocabulary.decode(ids[1:]) == "a <pad> </s> <unk>"
+
+
+def test_an_epoch_has_each_example_once_and_can_be_resumed():
+    examples = [([i + 1] * (i % 7 + 1),) for i in range(203)]
+    epoch = [ids for (ids,) in corpus.batches(examples, 3, seed=1)]
+    rows = [row[row != corpus.PAD].tolist() for ids in epoch for row in ids]
+    assert sorted(rows) == [ids for (ids,) in examples]
+    assert len(epoch) == 68
+    np.testing.assert_array_equal(next(corpus.batches(examples, 3, seed=1, skip=9))[0], epoch[9])

@@ -1,0 +1,80 @@
+"""The examples, run as a user runs them."""
+
+import itertools
+import pathlib
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+NUMBERS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf"}
+SMALL = ["--hidden_size=32", "--batch_size=16", "--num_sampled=5", "--learning_rate=0.01"]
+
+
+def run(program, folder, *flags, fails=False):
+    command = [sys.executable, EXAMPLES / f"{program}.py", *SMALL, *flags]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert result.returncode == fails, result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stderr if fails else result.stdout
+
+
+def perplexity(output):
+    return float(re.findall(r"perplexity ([\d.]+)", output)[-1])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    sentences = [s for n in (1, 2, 3) for s in itertools.product(NUMBERS, repeat=n)]
+    pairs = [f"{' '.join(s)}\t{' '.join(NUMBERS[word] for word in s)}\n" for s in sentences]
+    (tmp_path / "pairs.tsv").write_text("".join(reversed(pairs)), "utf-8")
+    (tmp_path / "text.txt").write_text("a b c d e f g h\n" * 200)
+    return tmp_path
+
+
+def test_translation_learns_and_a_resumed_run_equals_an_unbroken_one(folder):
+    flags = ["--train=pairs.tsv", "--epochs=25"]
+    whole = run("translate", folder, *flags, "--checkpoint_dir=whole")
+    assert perplexity(whole) < 1.2
+    assert re.findall("reference: (.*)", whole) == re.findall("model: +(.*)", whole) != []
+
+    run("translate", folder, *flags, "--steps=13", "--samples=0")
+    assert "Resumed from runs/translate-sampled at step 13" in run("translate", folder, *flags)
+    one, other = (tf.train.load_checkpoint(folder / d) for d in ("whole", "runs/translate-sampled"))
+    for name in one.get_variable_to_shape_map():
+        if name.startswith("variables"):
+            np.testing.assert_allclose(one.get_tensor(name), other.get_tensor(name), atol=1e-3)
+
+    error = run("translate", folder, *flags, "--hidden_size=8", fails=True)
+    assert "different --hidden_size (32, not 8)" in error
+
+
+def test_the_language_model_learns_with_the_full_loss(folder):
+    output = run(
+        "language_model", folder, "--train=text.txt", "--loss=full", "--epochs=6", "--window=5"
+    )
+    assert "1,764 target tokens" in output  # 196 lines of 8 words and a boundary.
+    assert perplexity(output) < 1.05
+
+
+def test_the_default_compares_both_losses_on_the_standard_library(folder):
+    output = run("language_model", folder, "--seconds=1")
+    assert int(re.search(r"V=([\d,]+)", output)[1].replace(",", "")) >= 40_000
+    assert re.search(r"full softmax( +[\d,.]+){4}\n(.*\n)?sampled, same time( +[\d,.]+){4}", output)
+    assert not (folder / "runs").exists()
+
+
+def test_a_translation_does_not_depend_on_padding():
+    import corpus
+    import translate
+
+    model = translate.Translator(9, corpus.Vocabulary([list("abcdef")]), 8)
+    short, long = ([2, 4, 2], [2, 5]), ([2, 3, 4, 5, 6, 2], [2, 7, 8, 3])
+    alone, together = (
+        model(tuple(map(tf.constant, corpus.pad(x)))) for x in ([short], [short, long])
+    )
+    np.testing.assert_allclose(alone[0], together[0, :2], atol=1e-5)
