@@ -71,7 +71,7 @@ class _Blocks:
 
         @opaque_gradient
         def run(*inputs: tf.Tensor) -> tuple[Triple, Callable[..., Any]]:
-            summary = self._forward(*inputs)
+            summary = tf.nest.map_structure(tf.stop_gradient, self._forward(*inputs))
             return summary, lambda *upstream: self._backward(inputs, summary[0], upstream)
 
         return run(queries, rows, offsets)

@@ -9,8 +9,9 @@ import tensorflow as tf
 def opaque_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     """`tf.custom_gradient`, with the inside of `function` and of its gradient hidden from tapes.
 
-    A tape that reaches a loop keeps every iteration's values. The price is the second
-    derivative, which raises, as it would otherwise be silently wrong.
+    A tape that reaches a loop keeps every iteration's values. `function` must also stop the
+    gradient of its loop's results, or a persistent tape outside a `tf.function` reaches them.
+    The price is the second derivative, which raises, as it would otherwise be silently wrong.
     """
 
     @tf.custom_gradient
@@ -21,7 +22,7 @@ def opaque_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
             dense = [tf.convert_to_tensor(gradient) for gradient in upstream]
             return _last_derivative(*backward(*_hide(dense)), sources=[*inputs, *dense])
 
-        return _hide(outputs), guarded_backward
+        return outputs, guarded_backward
 
     return run
 

@@ -78,7 +78,8 @@ class _Chunks:
             return chunk + 1, products.write(chunk, tf.linalg.matrix_transpose(flipped))
 
         (products,) = self._loop(step)
-        return self._per_token(products, self.num_sampled)
+        products = self._per_token(products, self.num_sampled)
+        return tf.stop_gradient(products) if in_xla() else products  # See `opaque_gradient`.
 
     def backward(self, d_products: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         def step(chunk: tf.Tensor, d_queries: tf.TensorArray, d_keys: tf.Tensor) -> tuple[Any, ...]:
