@@ -61,7 +61,7 @@ def from_values(
     layouts = [f"{layout} for negatives={negatives!r}", "[B, T]", layout]
     if isinstance(sampled_values, tuple | list) and len(sampled_values) == len(_PARTS):
         ids, label_counts, counts = sampled_values
-        label_counts = as_tensor(_PARTS[1], label_counts)
+        label_counts = as_tensor(_PARTS[1], label_counts, ragged=True)
         sampled_values = ids, tokens.as_grid(label_counts), counts
     draw, misfit = _read_draw(source, sampled_values, [ids_shape, grid, ids_shape], layouts)
     ids, label_counts, counts = draw
@@ -123,7 +123,7 @@ def _validate(
         hits = tf.gather(tf.cumsum(tf.pad(tf.cast(is_first, tf.int32), [[1, 0]])), hits)
         firsts = tf.where(is_first)[:, 0]
         ids, weights = tf.gather(ids[0], firsts)[None], tf.gather(weights[0], firsts)[None]
-    return Candidates(ids, weights, hits, usable_label_counts, bad)
+    return Candidates(ids, weights, hits, usable_label_counts, bad & tokens.real)
 
 
 def _merge_copies(

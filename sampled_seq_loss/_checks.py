@@ -15,6 +15,8 @@ import tensorflow as tf
 from sampled_seq_loss._internals import in_xla, unwrap_variable
 
 FLOAT_TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
+# Every whole number up to these is exact in the type.
+_LARGEST_EXACT = {tf.bfloat16: 2**8, tf.float16: 2**11, tf.float32: 2**24}
 
 
 def one_of(name: str, value: Any, options: Collection[str]) -> None:
@@ -28,16 +30,27 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def as_tensor(name: str, value: Any, dtype_hint: tf.DType | None = None) -> Any:
-    """A dense or ragged tensor of numbers or bools whose rank is known."""
+def is_number(value: Any) -> bool:
+    """Whether `value` is a Python or NumPy real number, and not a bool."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def as_tensor(
+    name: str, value: Any, dtype_hint: tf.DType | None = None, ragged: bool = False
+) -> Any:
+    """A tensor of numbers or bools whose rank is known. With `ragged`, it may be that."""
     if not isinstance(value, tf.RaggedTensor):
         try:
             value = tf.convert_to_tensor(unwrap_variable(value), dtype_hint=dtype_hint)
         except (TypeError, ValueError) as error:
+            unequal = ragged and isinstance(value, list)
+            hint = " Rows of unequal length need tf.ragged.constant." if unequal else ""
             raise TypeError(
-                f"`{name}` must be a tensor or convert to one (rows of unequal length need "
-                f"tf.ragged.constant). Received: a {type(value).__name__}. {error}"
-            ) from None
+                f"`{name}` must be a tensor or convert to one. Received: "
+                f"{type(value).__name__}.{hint}"
+            ) from error
+    elif not ragged:
+        raise TypeError(f"`{name}` must be dense. Received: a ragged tensor {value.shape}.")
     if not (value.dtype.is_integer or value.dtype.is_bool or value.dtype in FLOAT_TYPES):
         raise TypeError(f"`{name}` must hold real numbers. Received: {value.dtype.name}.")
     if value.shape.rank is None:
@@ -50,16 +63,29 @@ def as_tensor(name: str, value: Any, dtype_hint: tf.DType | None = None) -> Any:
 
 def as_scalar(name: str, value: Any, dtype: tf.DType) -> tf.Tensor:
     """A number or scalar tensor as `dtype`."""
-    scalar = as_tensor(name, value, dtype_hint=dtype)
-    if scalar.shape.rank != 0:
-        raise ValueError(f"`{name}` must be a scalar. Received: shape {scalar.shape}.")
+    scalar = as_tensor(name, value, dtype_hint=None if isinstance(value, bool) else dtype)
+    if scalar.shape.rank != 0 or scalar.dtype.is_bool:
+        raise ValueError(
+            f"`{name}` must be a scalar number. Received: {scalar.dtype.name} {scalar.shape}."
+        )
     return tf.cast(scalar, dtype)
 
 
 def as_whole_numbers(name: str, values: tf.Tensor, stop: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """`values` as int32 with zero for each that is not in `range(stop)`, and where those are."""
+    """`values` as int32 with zero for each that is not in `range(stop)`, and where those are.
+
+    `stop` is V, or for lengths a tensor.
+    """
     if values.dtype.is_bool:
         raise TypeError(f"`{name}` must hold whole numbers. Received: bool.")
+    exact = _LARGEST_EXACT.get(values.dtype)
+    needed = stop - 1 if is_integer(stop) else _LARGEST_EXACT[tf.float32]
+    if exact is not None and exact < needed and values.shape.num_elements() != 0:
+        wanted = f"every id below V={stop}" if is_integer(stop) else "any length"
+        raise TypeError(
+            f"`{name}` must have a type that holds {wanted}. Received: {values.dtype.name}, "
+            f"which is exact up to {exact}. Use int32."
+        )
     wide = widen(values)
     valid = (wide >= 0) & (wide < tf.cast(stop, wide.dtype))
     if wide.dtype.is_floating:

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from sampled_seq_loss._checks import as_tensor, as_whole_numbers, refuse, require_size, size_of
 from sampled_seq_loss._indexing import count_below, starts_run
-from sampled_seq_loss._packing import Tokens, is_ignored
+from sampled_seq_loss._packing import Tokens
+from sampled_seq_loss._padding import is_ignored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,7 @@ def read_exclusion(
     """Validates `exclude`, and refuses the tokens whose label it holds."""
     if exclude is None:
         return None, tokens
-    exclude = as_tensor("exclude", exclude)
+    exclude = as_tensor("exclude", exclude, ragged=True)
     if exclude.shape.rank not in (1, 2):
         raise ValueError(f"`exclude` must be [K] or [B, K]. Received: shape {exclude.shape}.")
     per_row = exclude.shape.rank == 2

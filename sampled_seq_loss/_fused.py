@@ -85,7 +85,8 @@ def fused_losses(
     # joins the estimate of Z only as often as it would be drawn; always adding it, at weight
     # 1 / Q, would smooth rare words many times too much.
     weighted_logits, weight = smoothing_terms
-    drawn_share = tf.where(weight > 0, tf.minimum(candidates.label_counts, 1), 1)
+    # Below the label's share of the mean logit, raising that logit would lower the loss for ever.
+    drawn_share = tf.clip_by_value(candidates.label_counts, 1 / (1 + tf.stop_gradient(weight)), 1)
     without_label = tf.where(weight > 0, log_mass, 0)
     log_total = drawn_share * (corrected + losses) + (1 - drawn_share) * without_label
     mean_logit = (label_logit + weighted_logits) / (1 + weight)

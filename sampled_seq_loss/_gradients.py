@@ -36,7 +36,8 @@ def _last_derivative(*gradients: tf.Tensor, sources: list[tf.Tensor]) -> Any:
     def guard(*tensors: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
         def backward(*_: tf.Tensor) -> Any:
             raise NotImplementedError(
-                "The exact loss, and the sampled loss under XLA, have no second derivative."
+                "The exact loss, and the sampled loss under XLA, have no second derivative and "
+                "no forward mode."
             )
 
         return tensors[: len(gradients)], backward

@@ -21,12 +21,13 @@ _WIDEST_TILE = 3
 class Groups:
     """G groups of tokens, in tiles of equal width that each hold tokens of one group.
 
-    Only groups with a real token are numbered, so padding does not change a seeded draw.
+    Outside XLA there is no group without a real token.
     """
 
     of_token: tf.Tensor  # [N]
     count: Any  # G
     cells: tf.Tensor  # [G], each group's row, step, or flat position in [B, T]
+    streams: tf.Tensor | None  # [G], under XLA: the number that each group would have outside it
     of_tile: tf.Tensor  # [tiles]
     slots: tf.Tensor | None  # [N], each token's place in [tiles * width]; None for one group
     width: Any
@@ -62,7 +63,7 @@ def group(tokens: Tokens, negatives: str) -> Groups:
     """Groups the tokens by the axes that `negatives` names."""
     if not AXES[negatives]:
         first = tf.zeros([1], tf.int32)
-        return Groups(tf.zeros_like(tokens.rows), 1, first, first, None, None)
+        return Groups(tf.zeros_like(tokens.rows), 1, first, None, first, None, None)
 
     cells, num_cells, packed_cells = tf.zeros_like(tokens.rows), 1, 1
     for axis in AXES[negatives]:
@@ -70,12 +71,17 @@ def group(tokens: Tokens, negatives: str) -> Groups:
         cells = cells * size + (tokens.rows, tokens.steps)[axis]
         num_cells *= size
         packed_cells *= (tokens.batch_size, tokens.packed_steps)[axis]
-    real_sizes = tf.math.unsorted_segment_sum(tf.cast(tokens.real, tf.int32), cells, num_cells)
-    occupied = tf.minimum(real_sizes, 1)
-    of_token = tf.gather(tf.maximum(tf.cumsum(occupied) - 1, 0), cells)
-    sizes = tf.math.unsorted_segment_sum(tf.ones_like(cells), cells, num_cells)
 
-    count = packed_cells if in_xla() else tf.reduce_sum(occupied)
+    def number(included: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each cell's count of included tokens, and each token's rank among cells with any."""
+        sizes = tf.math.unsorted_segment_sum(tf.cast(included, tf.int32), cells, num_cells)
+        return sizes, tf.gather(tf.maximum(tf.cumsum(tf.minimum(sizes, 1)) - 1, 0), cells)
+
+    def per_group(values: tf.Tensor) -> tf.Tensor:
+        return tf.maximum(tf.math.unsorted_segment_max(values, of_token, count), 0)
+
+    sizes, of_token = number(tf.ones_like(tokens.real))
+    count = tf.maximum(packed_cells, 1) if in_xla() else tf.reduce_sum(tf.minimum(sizes, 1))
     width = tf.maximum(tf.size(cells) // tf.maximum(count, 1), 1)
     if not in_xla():
         width = tf.clip_by_value(tf.reduce_max(sizes), 1, _WIDEST_TILE * width)
@@ -86,12 +92,12 @@ def group(tokens: Tokens, negatives: str) -> Groups:
     order = tf.argsort(cells, stable=True)
     index = tf.scatter_nd(order[:, None], tf.range(tf.size(cells)), tf.shape(cells))
     slots = index + tf.gather(tf.cumsum(tiles * width - sizes, exclusive=True), cells)
-    real_cells = tf.where(tokens.real, cells, 0)
     return Groups(
         of_token=of_token,
         count=count,
-        cells=tf.maximum(tf.math.unsorted_segment_max(real_cells, of_token, count), 0),
-        of_tile=tf.math.unsorted_segment_max(of_token, slots // width, num_tiles),
+        cells=per_group(cells),
+        streams=per_group(number(tokens.real)[1]) if in_xla() else None,
+        of_tile=tf.maximum(tf.math.unsorted_segment_max(of_token, slots // width, num_tiles), 0),
         slots=slots,
         width=width,
     )

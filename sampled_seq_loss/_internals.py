@@ -24,8 +24,7 @@ def unwrap_variable(value: Any) -> Any:
         return value
     # Inside a mixed-precision layer `.value` casts the whole table, and the gradient turns dense.
     stored = value._value
-    current = value.value
-    return stored if stored is not None and current.dtype != stored.dtype else current
+    return stored if stored is not None and stored.dtype.name != value.dtype else value.value
 
 
 def shards_of(value: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """The public losses. Each packs, scores and reduces."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -145,6 +146,7 @@ def sampled_softmax_loss(
                 seed=next_seed(seed),
                 num_groups=groups.count,
                 groups=groups.of_token,
+                streams=groups.streams,
                 hidden=tokens.hidden,
                 real=tokens.real,
                 embeddings=embeddings,
@@ -294,13 +296,22 @@ def _prepare(
 def _check_sampler(sampler: Any, sampled_values: Any) -> None:
     if sampler is None:
         return
-    if not callable(sampler) or isinstance(sampler, type):
+    if isinstance(sampler, type) or not _takes_one_argument(sampler):
         raise TypeError(
             "`sampler` must be a sampler object such as UniformSampler(), or a function of a "
-            f"SampleRequest. Received: {sampler!r}."
+            "SampleRequest. The result of TensorFlow's own samplers goes in `sampled_values`. "
+            f"Received: {sampler!r}."
         )
     if sampled_values is not None:
         raise ValueError("Pass either `sampler` or `sampled_values`. Received: both.")
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    return True
 
 
 def _read_training(training: Any) -> Any:

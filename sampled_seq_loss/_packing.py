@@ -10,19 +10,16 @@ from sampled_seq_loss._checks import (
     FLOAT_TYPES,
     as_tensor,
     as_whole_numbers,
-    is_integer,
     poison,
     refuse,
     require_size,
     size_of,
-    widen,
 )
 from sampled_seq_loss._indexing import select, take
 from sampled_seq_loss._internals import in_xla, keras_mask
+from sampled_seq_loss._padding import is_ignored, read_mask, read_weights, within_lengths
+from sampled_seq_loss._sequences import flatten, is_ragged, to_grid, with_time_axis
 from sampled_seq_loss._table import Table
-
-# Every whole number up to these is exact in the type.
-_LARGEST_EXACT = {tf.bfloat16: 2**8, tf.float16: 2**11, tf.float32: 2**24}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +65,13 @@ class Tokens:
             return tf.RaggedTensor.from_tensor(grid, self.ragged_lengths)
         return grid[:, 0] if self.one_step else grid
 
-    def as_grid(self, values: tf.Tensor) -> tf.Tensor:
-        """Per-token `values` in any form that the labels may have, as a dense `[B, T]`."""
-        values = _with_time_axis(values, self.one_step)
-        return _to_grid(values)[0] if _is_ragged(values) else values
+    def as_grid(self, values: Any) -> tf.Tensor:
+        """Per-token `values` in any form that the labels may have, as `[B, T]` filled with 0."""
+        values = with_time_axis(values, self.one_step)
+        if not is_ragged(values):
+            return values
+        grid, lengths = to_grid(values)
+        return tf.where(tf.sequence_mask(lengths, tf.shape(grid)[1]), grid, tf.zeros_like(grid))
 
     def refuse(self, bad: tf.Tensor, message: str, **values: Any) -> tf.Tensor:
         """Refuses the real tokens that are `bad`; `message` may use `{row}` and `{step}`."""
@@ -87,7 +87,7 @@ class Tokens:
 def read_hidden(hidden: Any) -> tuple[Any, Any]:
     """The validated hidden states, and their Keras mask or None."""
     mask = keras_mask(hidden)
-    hidden = as_tensor("hidden", hidden)
+    hidden = as_tensor("hidden", hidden, ragged=True)
     if hidden.dtype not in FLOAT_TYPES:
         raise TypeError(f"`hidden` must have a float type. Received: {hidden.dtype.name}.")
     if isinstance(hidden, tf.RaggedTensor):
@@ -114,12 +114,12 @@ def pack(
     """Validates a batch and lists its tokens. `hidden` and `mask` come from `read_hidden`."""
     one_step = hidden.shape.rank == 2
     dtype = tf.float64 if tf.float64 in (hidden.dtype, table.dtype) else tf.float32
-    labels = _read_labels(labels, hidden, table.vocab_size)
-    label_grid, label_lengths = _to_grid(labels)
+    labels, misfit = _read_labels(labels, hidden)
+    label_grid, label_lengths = to_grid(labels)
     batch_size, num_steps = size_of(label_grid, 0), size_of(label_grid, 1)
-    states, starts, hidden_lengths = _flatten(hidden[:, None] if one_step else hidden)
+    states, starts, hidden_lengths = flatten(hidden[:, None] if one_step else hidden)
 
-    misfit = require_size(
+    misfit |= require_size(
         size_of(starts, 0),
         [batch_size],
         "`hidden` and `labels` must have the same batch size. Received: {actual} and {labels}.",
@@ -135,13 +135,14 @@ def pack(
         real = tf.sequence_mask(label_lengths, num_steps)
         bad = tf.fill(tf.shape(real), misfit)
         if lengths is not None:
-            within, bad_rows = _within_lengths(lengths, label_lengths, num_steps)
+            within, bad_rows = within_lengths(lengths, label_lengths, num_steps)
             real, bad = real & within, bad | bad_rows
         if ignore_class is not None:
             real &= ~is_ignored(label_grid, ignore_class)
         if mask is not None:
-            real &= _fit_mask(mask[:, None] if one_step else mask, num_steps)
-        weight_grid, bad_rows = _weight_grid(weights, label_grid, label_lengths, one_step, dtype)
+            unmasked, bad_mask = read_mask(mask, hidden, num_steps)
+            real, bad = real & unmasked, bad | bad_mask
+        weight_grid, bad_rows = read_weights(weights, label_grid, label_lengths, one_step, dtype)
         real &= tf.not_equal(weight_grid, 0)
         has_state = tf.sequence_mask(hidden_lengths, num_steps)
 
@@ -166,9 +167,9 @@ def pack(
         hidden=hidden_lengths[:, None],
     )
     weight_grid = poison(tf.where(real, weight_grid, 0), bad)
-    scored = real & has_state & ~bad
+    scored = real & has_state
 
-    hidden_steps = 1 if one_step else num_steps if _is_ragged(hidden) else size_of(hidden, 1)
+    hidden_steps = 1 if one_step else num_steps if is_ragged(hidden) else size_of(hidden, 1)
     packed_steps = tf.minimum(num_steps, hidden_steps)
     if in_xla():
         position = tf.range(batch_size * packed_steps)
@@ -181,8 +182,8 @@ def pack(
     packed = (take if in_xla() else select)(states, state_at)
     packed = tf.cast(tf.ensure_shape(packed, [None, table.hidden_size]), dtype)
 
-    ragged_lengths = label_lengths if _is_ragged(labels) else None
-    if ragged_lengths is None and _is_ragged(hidden):
+    ragged_lengths = label_lengths if is_ragged(labels) else None
+    if ragged_lengths is None and is_ragged(hidden):
         # A row with a fault keeps its full length, or its NaN might be cut off.
         faulty = tf.reduce_any(bad, 1)
         ragged_lengths = tf.where(faulty, num_steps, tf.minimum(hidden_lengths, num_steps))
@@ -200,130 +201,21 @@ def pack(
     )
 
 
-def is_ignored(ids: tf.Tensor, ignore_class: Any) -> tf.Tensor:
-    """Where `ids` equal `ignore_class`."""
-    if not is_integer(ignore_class):
-        raise TypeError(f"`ignore_class` must be an int or None. Received: {ignore_class!r}.")
-    wide = widen(ids)
-    return tf.equal(wide, tf.constant(int(ignore_class), wide.dtype))
-
-
-def _is_ragged(tensor: Any) -> bool:
-    return isinstance(tensor, tf.RaggedTensor)
-
-
-def _read_labels(labels: Any, hidden: Any, vocab_size: int) -> Any:
-    """Labels as `[B, T]`, dense or ragged."""
-    labels = as_tensor("labels", labels)
-    if vocab_size - 1 > _LARGEST_EXACT.get(labels.dtype, vocab_size):
-        raise TypeError(
-            f"`labels` must have a type that holds every id below V={vocab_size}. Received: "
-            f"{labels.dtype.name}, which is exact up to {_LARGEST_EXACT[labels.dtype]}. Use int32."
-        )
-    shape, rank = labels.shape, hidden.shape.rank
-    if shape.rank == rank and (shape[-1] == 1 or (shape[-1] is None and not _is_ragged(labels))):
+def _read_labels(labels: Any, hidden: Any) -> tuple[Any, tf.Tensor]:
+    """Labels as `[B, T]`, dense or ragged, and a flag for a last axis that is not 1."""
+    labels = as_tensor("labels", labels, ragged=True)
+    shape, rank, misfit = labels.shape, hidden.shape.rank, tf.constant(False)
+    if shape.rank == rank and shape[-1] == 1:
         labels = tf.squeeze(labels, [rank - 1])
+    elif shape.rank == rank and shape[-1] is None and not is_ragged(labels):
+        message = "`labels` must hold one id for each hidden state. Received: {actual} for each."
+        misfit = require_size(size_of(labels, rank - 1), [1], message)
+        with tf.control_dependencies([misfit]):
+            labels = labels[..., 0]
     if labels.shape.rank != rank - 1:
         raise ValueError(
             "`labels` must hold one id for each hidden state: [B, T] or [B, T, 1] with `hidden` "
             f"[B, T, H], or [N] or [N, 1] with [N, H]. Received: labels {shape} and hidden "
             f"{hidden.shape}."
         )
-    return labels[:, None] if rank == 2 else labels
-
-
-def _with_time_axis(values: Any, one_step: bool) -> Any:
-    """`[B, T, 1]`, or the `[N]` of one-step sequences, as `[B, T]`. Other shapes are unchanged."""
-    if values.shape.rank == 3 and values.shape[-1] == 1:
-        return tf.squeeze(values, [2])
-    return values[:, None] if values.shape.rank == 1 and one_step else values
-
-
-def _flatten(sequences: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The steps of all sequences in one list, with each sequence's start and length."""
-    if _is_ragged(sequences):
-        splits = tf.cast(sequences.row_splits, tf.int32)
-        return sequences.values, splits[:-1], splits[1:] - splits[:-1]
-    batch_size, num_steps, *rest = (size_of(sequences, i) for i in range(sequences.shape.rank))
-    flat = tf.reshape(sequences, [batch_size * num_steps, *rest])
-    return flat, tf.range(batch_size) * num_steps, tf.fill([batch_size], num_steps)
-
-
-def _to_grid(sequences: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """A dense `[B, T]` tensor and its row lengths. `to_tensor` has no XLA kernel."""
-    flat, starts, lengths = _flatten(sequences)
-    if not _is_ragged(sequences):
-        return sequences, lengths
-    steps = tf.range(tf.maximum(tf.reduce_max(lengths), 0))
-    indices = tf.where(steps < lengths[:, None], starts[:, None] + steps, 0)
-    return (take if flat.dtype.is_floating else tf.gather)(flat, indices), lengths
-
-
-def _within_lengths(
-    lengths: Any, label_lengths: tf.Tensor, num_steps: Any
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The `[B, T]` mask of `lengths`, and `[B, 1]` flags for bad ones."""
-    lengths = as_tensor("lengths", lengths)
-    if lengths.shape.rank == 2 and lengths.shape[1] == 1:
-        lengths = lengths[:, 0]
-    if lengths.shape.rank != 1:
-        raise ValueError(f"`lengths` must be [B]. Received: shape {lengths.shape}.")
-    batch_size = size_of(label_lengths, 0)
-    misfit = require_size(
-        size_of(lengths, 0),
-        [batch_size],
-        "`lengths` must have an entry for each of the {rows} rows. Received: {actual}.",
-        rows=batch_size,
-    )
-    with tf.control_dependencies([misfit]):
-        whole, invalid = as_whole_numbers("lengths", lengths, label_lengths + 1)
-    invalid = refuse(
-        invalid,
-        "`lengths` must be whole numbers from 0 to the {steps} steps of `labels`. "
-        "Received: {length} at row {row}.",
-        steps=label_lengths,
-        length=lengths,
-    )
-    return tf.sequence_mask(whole, num_steps), (invalid | misfit)[:, None]
-
-
-def _fit_mask(mask: tf.Tensor, num_steps: Any) -> tf.Tensor:
-    """A mask of `hidden` on the time axis of the labels. Past its end it marks nothing."""
-    mask = tf.cast(mask[:, :num_steps], tf.bool)
-    return tf.pad(mask, [[0, 0], [0, num_steps - tf.shape(mask)[1]]], constant_values=True)
-
-
-def _weight_grid(
-    weights: Any, label_grid: tf.Tensor, label_lengths: tf.Tensor, one_step: bool, dtype: tf.DType
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Weights as `[B, T]`, and flags for a shape that does not fit the labels."""
-    weights = as_tensor("weights", 1.0 if weights is None else weights, dtype_hint=dtype)
-    shape, misfit = weights.shape, tf.constant(False)
-    weights = _with_time_axis(weights, one_step)
-    if weights.shape.rank not in (0, 2):
-        raise ValueError(
-            f"`weights` must be a scalar, [B, 1] or [B, T]. Received: shape {shape}. "
-            "For one weight a sequence, pass weights[:, None]."
-        )
-    grid = tf.cast(weights, dtype)
-    if shape.rank:
-        grid, lengths = _to_grid(grid)
-        for axis, unit in enumerate(("rows", "steps")):
-            size = size_of(label_grid, axis)
-            misfit |= require_size(
-                size_of(grid, axis),
-                [size] if _is_ragged(weights) else [size, 1],
-                f"`weights` must be a scalar, [B, 1] or [B, T] like `labels`, which has {{size}} "
-                f"{unit}. Received: {{actual}} {unit}.",
-                size=size,
-            )
-    with tf.control_dependencies([misfit]):
-        if _is_ragged(weights):
-            misfit |= refuse(
-                tf.not_equal(lengths, label_lengths),
-                "Ragged `weights` must have the row lengths of `labels`. Received: {weights} "
-                "weights for {labels} labels at row {row}.",
-                weights=lengths,
-                labels=label_lengths,
-            )[:, None]
-        return tf.broadcast_to(grid, tf.shape(label_grid)), misfit
+    return with_time_axis(labels, one_step=rank == 2), misfit

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from sampled_seq_loss._checks import size_of
 from sampled_seq_loss._groups import Groups
 from sampled_seq_loss._indexing import add_at
 from sampled_seq_loss._internals import in_xla
@@ -50,7 +51,8 @@ class _Chunks:
         keys: tf.Tensor,
         drawn_at: tf.Tensor,
     ) -> None:
-        self.scoring, self.slots, self.queries, self.keys = scoring, groups.slots, queries, keys
+        self.scoring, self.slots, self.keys = scoring, groups.slots, keys
+        self.queries = _after_filler(queries)
         self.num_sampled, self.hidden_size = drawn_at.shape[1], keys.shape[1]
         numbers = _XLA_CHUNK_NUMBERS if in_xla() else _CHUNK_NUMBERS
         if tf.executing_eagerly():
@@ -66,9 +68,7 @@ class _Chunks:
             return tf.reshape(filled_up, [self.count, size, columns])
 
         self.drawn_at = in_chunks(groups.per_tile(drawn_at), self.num_sampled)
-        numbered = in_chunks(groups.tile(tf.range(tf.size(groups.of_token)) + 1), groups.width)
-        # Filler reads token 0. Its products are not used, and their gradient is zero.
-        self.is_token, self.token_at = numbered > 0, tf.maximum(numbered - 1, 0)
+        self.token_at = in_chunks(groups.tile(tf.range(tf.size(groups.of_token)) + 1), groups.width)
 
     def forward(self) -> tf.Tensor:
         def step(chunk: tf.Tensor, products: tf.TensorArray) -> tuple[Any, ...]:
@@ -82,9 +82,10 @@ class _Chunks:
         return tf.stop_gradient(products) if in_xla() else products  # See `opaque_gradient`.
 
     def backward(self, d_products: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        d_products = _after_filler(d_products)
+
         def step(chunk: tf.Tensor, d_queries: tf.TensorArray, d_keys: tf.Tensor) -> tuple[Any, ...]:
             d_chunk = tf.gather(d_products, self.token_at[chunk])
-            d_chunk = tf.where(self.is_token[chunk][..., None], d_chunk, 0)
             more_d_queries, d_drawn = self.scoring.backpropagate(d_chunk, *self._operands(chunk))
             d_keys = add_at(d_keys, self.drawn_at[chunk][..., None], d_drawn)
             return chunk + 1, d_queries.write(chunk, more_d_queries), d_keys
@@ -102,3 +103,8 @@ class _Chunks:
 
     def _per_token(self, chunks: tf.TensorArray, columns: int) -> tf.Tensor:
         return tf.gather(tf.reshape(chunks.stack(), [-1, columns]), self.slots)
+
+
+def _after_filler(rows: tf.Tensor) -> tf.Tensor:
+    """Tokens count from 1 in a tile; the filler between them reads this row of zeros."""
+    return tf.concat([tf.zeros([1, size_of(rows, 1)], rows.dtype), rows], 0)

@@ -22,10 +22,10 @@ def reduce(losses: tf.Tensor, tokens: Tokens, reduction: str, normalizer: Any) -
     grid = tokens.unpack(losses)
     if reduction == "none":
         return tokens.like_input(grid)
-    if reduction == "per_sequence":
-        return tf.reduce_sum(grid, 1)
-    total = tf.reduce_sum(grid)
-    if reduction == "sum":
+    # A bad token may have no state to carry its NaN into the gradient, so its sum does.
+    axis = 1 if reduction == "per_sequence" else None
+    total = poison(tf.reduce_sum(grid, axis), tf.reduce_any(tf.math.is_nan(tokens.weights), axis))
+    if reduction not in _MEANS:
         return total
     return total / _denominator(tokens, reduction, normalizer)
 

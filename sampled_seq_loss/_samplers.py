@@ -32,6 +32,8 @@ class SampleRequest:
         seed: `[2]` int64, for `tf.random.stateless_*`.
         num_groups: G, the number of independent draws; an int or a scalar tensor.
         groups: `[N]` int32, the draw that each token uses.
+        streams: None, or under XLA `[G]` int32: each group's number if those of nothing but
+            padding are not counted. Indexing random numbers by it keeps padding out of a draw.
         hidden: `[N, H]`, the tokens' hidden states.
         real: `[N]` bool. All true, except under XLA, where padding stays among the tokens.
         embeddings: The table, as given to the loss.
@@ -49,6 +51,7 @@ class SampleRequest:
     seed: Any
     num_groups: Any = 1
     groups: Any = None
+    streams: Any = None
     hidden: Any = None
     real: Any = None
     embeddings: Any = None
@@ -76,6 +79,8 @@ class _RankedSampler(abc.ABC):
         stratum = float(tails[certain]) / (size - certain)
 
         jitter = uniform([request.num_groups, size], request.seed)
+        if request.streams is not None:
+            jitter = tf.gather(jitter, request.streams)
         columns = tf.range(size)
         beyond = (tf.cast(size - columns, tf.float64) - jitter) * stratum
         drawn = tf.clip_by_value(self._rank_at(beyond, vocab_size), certain, vocab_size - 1)

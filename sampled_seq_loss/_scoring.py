@@ -1,12 +1,11 @@
 """How a hidden state and a row of the table make a logit."""
 
 import dataclasses
-import numbers
 from typing import Any
 
 import tensorflow as tf
 
-from sampled_seq_loss._checks import as_scalar, one_of, poison, refuse
+from sampled_seq_loss._checks import as_scalar, is_number, one_of, poison, refuse
 from sampled_seq_loss._internals import in_xla
 from sampled_seq_loss._packing import Tokens
 
@@ -57,7 +56,7 @@ def read_scoring(
 ) -> Scoring:
     """Validates the options that shape the logits and the target."""
     one_of("similarity", similarity, ("dot", "cosine"))
-    if not isinstance(label_smoothing, numbers.Real) or not 0 <= float(label_smoothing) <= 1:
+    if not is_number(label_smoothing) or not 0 <= float(label_smoothing) <= 1:
         raise ValueError(
             f"`label_smoothing` must be a number from 0 to 1. Received: {label_smoothing!r}."
         )
@@ -74,7 +73,7 @@ def read_scoring(
 
 def _read_temperature(temperature: Any, dtype: tf.DType) -> tf.Tensor | None:
     message = "`temperature` must be positive and finite. Received: {value}."
-    if isinstance(temperature, numbers.Real):
+    if is_number(temperature):
         if not 0 < float(temperature) < float("inf"):
             raise ValueError(message.format(value=temperature))
         return None if float(temperature) == 1 else tf.constant(float(temperature), dtype)

@@ -59,7 +59,7 @@ def sampled(
         with_label = np.logaddexp(true, without_label)
         losses[row, step] = with_label - true
         if label_smoothing:
-            share = min(label_count, 1)
+            share = np.clip(label_count, 1 / (1 + inverse_counts.sum()), 1)
             log_total = share * with_label + (1 - share) * without_label if live.any() else true
             mean_logit = np.average([z[label], *others], weights=[1, *inverse_counts])
             losses[row, step] += label_smoothing * (log_total - mean_logit - losses[row, step])

@@ -1,11 +1,12 @@
 """Bad input gets an error that explains it, or NaN under XLA."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from tests.support import make_batch, make_draw, run
+from tests.support import loss_and_gradients, make_batch, make_draw, run
 
 BATCH = make_batch(dtype=np.float32)
 BATCH.labels %= 10
@@ -59,6 +60,16 @@ def changed(array, index, value):
         ({"similarity": "l2"}, ValueError, "`similarity`.*'l2'"),
         ({"temperature": 0}, ValueError, "`temperature`.*0"),
         ({"implementation": "fast"}, ValueError, "`implementation`.*'fast'"),
+        ({"label_smoothing": True}, ValueError, "`label_smoothing`.*True"),
+        ({"temperature": True}, ValueError, "`temperature`.*bool"),
+        ({"lengths": np.ones(3, np.float16)}, TypeError, "`lengths`.*float16.*Use int32"),
+        (
+            {"exclude": np.float16([2049]), "embeddings": np.ones([3000, 3]), "bias": None},
+            TypeError,
+            "`exclude`.*V=3000. Received: float16",
+        ),
+        ({"embeddings": tf.ragged.constant([[1.0]])}, TypeError, "`embeddings` must be dense"),
+        ({"sampler": tf.random.log_uniform_candidate_sampler}, TypeError, "`sampled_values`"),
         ({"training": None}, TypeError, "`training`.*None"),
         ({"training": 1}, TypeError, "`training`.*1"),
         ({"seed": [1, 2, 3]}, TypeError, r"`seed`.*\(3,\)"),
@@ -210,3 +221,36 @@ def test_a_bad_label_stops_a_step_before_it_changes_the_weights():
     with pytest.raises(tf.errors.InvalidArgumentError, match="V=12"):
         run("graph", step, changed(BATCH.labels, (0, 1), 12))
     np.testing.assert_array_equal(table, BATCH.table)
+
+
+@pytest.mark.parametrize("fault", ["label", "missing state"])
+def test_under_xla_a_bad_token_leaves_no_plausible_gradient(fault):
+    bad_label = {"labels": changed(BATCH.labels, (0, 1), 12)}
+    batch = BATCH.replace(**bad_label if fault == "label" else {"hidden": BATCH.hidden[:, :3]})
+    results = loss_and_gradients("xla", ssl.full_softmax_loss, batch, normalizer=6.0)
+    assert all(np.isnan(result).any() for result in results)
+
+
+def test_one_hot_labels_of_unknown_width():
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"one id for each.*12"):
+        call_with("graph", "labels", np.ones([3, 4, 12], int))
+
+
+def test_ragged_counts_must_cover_the_labels():
+    counts = tf.RaggedTensor.from_tensor(TRUE_COUNTS, [4, 1, 4])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="row 1, step 1"):
+        call(sampled_values=(IDS, counts, COUNTS))
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_stale_keras_mask(mode):
+    class Shift(keras.layers.Layer):
+        def call(self, states):
+            return states[:, 1:]
+
+        def compute_mask(self, _, mask):
+            return mask
+
+    embed = keras.layers.Embedding(5, 3, mask_zero=True)
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=r"mask.*5 and 4"):
+        run(mode, lambda ids: call(hidden=Shift()(embed(ids))), np.ones([3, 5], int))

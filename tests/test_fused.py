@@ -96,3 +96,9 @@ def test_second_derivative_matches_differences_of_the_gradient(negatives):
     slope = (penalty(hidden + 1e-6 * direction) - penalty(hidden - 1e-6 * direction)) / 2e-6
     actual = np.sum(tf.convert_to_tensor(tape.gradient(value, hidden)) * direction)
     assert actual == pytest.approx(float(slope), rel=1e-5)
+
+
+def test_the_smoothed_loss_of_a_very_rare_label_is_bounded_below():
+    bias = tf.one_hot(39_999, 40_000, 1e7, dtype=tf.float64)
+    inputs = [39_999], np.zeros([1, 1]), np.zeros([40_000, 1]), bias
+    assert LOSSES["batch"](*inputs, label_smoothing=0.1) > 0

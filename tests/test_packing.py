@@ -47,11 +47,12 @@ def test_nothing_but_padding_gives_zeros(mode, name):
         np.testing.assert_array_equal(result, 0)
 
 
+@pytest.mark.parametrize("mode", ["eager", "xla"])
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("shape", [(0, 4), (3, 0)])
-def test_an_empty_batch_gives_zero(name, shape):
+def test_an_empty_batch_gives_zero(mode, name, shape):
     batch = make_batch().replace(labels=np.zeros(shape, int), hidden=np.zeros((*shape, 3)))
-    assert not any(x.any() for x in loss_and_gradients("eager", LOSSES[name], batch))
+    assert not any(x.any() for x in loss_and_gradients(mode, LOSSES[name], batch))
 
 
 def test_padding_is_not_in_the_denominator():

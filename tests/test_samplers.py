@@ -3,6 +3,7 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
+from tests import reference
 from tests.support import LOSSES, MODES, NEGATIVES, make_batch, run
 
 COUNTS = np.random.default_rng(0).permutation(np.r_[0, 0, 3000 // np.arange(1, 39) ** 2])
@@ -100,6 +101,23 @@ def test_a_sampler_of_your_own_sees_the_groups(negatives):
     assert request.num_groups == max(groups) + 1
     assert request.labels.numpy().tolist() == batch.labels[batch.real].tolist()
     assert request.embeddings is batch.table
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_per_token_a_draw_belongs_to_the_token_of_the_same_index(mode):
+    batch = make_batch()
+
+    def hardest(request):
+        ids = tf.math.top_k(tf.matmul(request.hidden, batch.table, transpose_b=True), 5).indices
+        return ids, tf.ones_like(request.labels), tf.ones_like(ids)
+
+    def loss(lengths):
+        return LOSSES["token"](*batch.inputs, lengths=lengths, sampler=hardest)
+
+    ids = np.argsort(-batch.hidden @ batch.table.T)[..., :5]
+    values = ids, np.ones(batch.labels.shape), np.ones(ids.shape)
+    expected = reference.sampled(*batch.inputs, batch.real, values, "token").sum() / 8
+    assert float(run(mode, loss, batch.lengths)) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("mode", MODES)
