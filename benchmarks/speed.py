@@ -36,6 +36,14 @@ def dense(labels: Any, hidden: Any, weights: Any, table: Any, bias: Any) -> tf.T
     return mean(losses, weights)
 
 
+def dense_on_real_tokens(
+    labels: Any, hidden: Any, weights: Any, table: Any, bias: Any
+) -> tf.Tensor:
+    real = tf.where(weights > 0)
+    labels, hidden, weights = (tf.gather_nd(x, real) for x in (labels, hidden, weights))
+    return dense(labels, hidden, weights, table, bias)
+
+
 def flattened(labels: Any, hidden: Any, weights: Any, table: Any, bias: Any) -> tf.Tensor:
     flat = tf.reshape(labels, [-1, 1]), tf.reshape(hidden, [-1, table.shape[1]])
     return mean(
@@ -81,6 +89,7 @@ def comparisons(problem: harness.Problem) -> Iterator[tuple[str, int, Callable[[
     yield "tf.map_fn / per sequence", 9, lambda: (step(mapped), step(per_sequence))
     yield "dense / exact, forward", 9, lambda: (step(dense, False), step(exact, False))
     yield "dense / exact", 5, lambda: (step(dense), step(exact))
+    yield "dense on real tokens / exact", 5, lambda: (step(dense_on_real_tokens), step(exact))
     yield "ten times the tokens, sampled", 30, lambda: (tenfold().step(ours), fused)
     yield (
         "ten times the tokens, per sequence",

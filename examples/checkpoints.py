@@ -1,56 +1,68 @@
-"""Checkpoints that know which run they belong to."""
+"""A checkpoint that knows which run it belongs to."""
 
 import json
+import os
+import pathlib
+import tempfile
+import zipfile
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
 from corpus import InputError
 
 _FORMAT = 1
-_SETTINGS_KEY = "settings/.ATTRIBUTES/VARIABLE_VALUE"
 
 
-class Checkpoints:
-    """Saves a model and its optimiser, with the settings and vocabularies that they need.
-
-    TensorFlow points to a new checkpoint only when it is complete, so an interrupted save leaves
-    the previous one in use.
-    """
+class Checkpoint:
+    """One file with a model's and an optimiser's variables, and the settings that they need."""
 
     def __init__(self, directory: str, variables: list[Any], settings: dict[str, Any]) -> None:
-        self._settings = {"format": _FORMAT, **settings}
-        self._directory = directory
-        self._checkpoint = tf.train.Checkpoint(
-            variables=[variable.value for variable in variables],
-            settings=tf.Variable(json.dumps(self._settings)),
-        )
+        self.path = pathlib.Path(directory).expanduser() / "checkpoint.npz"
+        self._variables, self._settings = variables, {"format": _FORMAT, **settings}
+
+    def check_writable(self) -> None:
+        """Fails now, rather than after the training."""
         try:
-            tf.io.gfile.makedirs(directory)
-        except tf.errors.OpError as error:
-            raise InputError(f"Cannot use --checkpoint_dir={directory}: {error.message}") from None
-        self._manager = tf.train.CheckpointManager(self._checkpoint, directory, max_to_keep=1)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path.parent).close()
+        except OSError as error:
+            raise InputError(f"Cannot write to --checkpoint_dir: {error}") from None
 
     def restore(self) -> bool:
-        """Loads the latest checkpoint, if there is one."""
-        path = self._manager.latest_checkpoint
-        if path is None:
+        """Loads the checkpoint, if there is one."""
+        if not self.path.exists():
             return False
         try:
-            self._check_settings(json.loads(tf.train.load_variable(path, _SETTINGS_KEY)))
-            self._checkpoint.restore(path).assert_consumed()
-        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
-            raise InputError(f"Cannot read the checkpoint {path}: {error}") from None
+            with np.load(self.path) as saved:
+                self._check_settings(json.loads(saved["settings"].item()))
+                for index, variable in enumerate(self._variables):
+                    variable.assign(saved[f"arr_{index}"])
+        except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+            raise InputError(f"Cannot read the checkpoint {self.path}: {error}") from None
         return True
 
     def save(self) -> None:
-        self._manager.save()
+        """Replaces the checkpoint only with one that is finite and complete."""
+        arrays = [variable.numpy() for variable in self._variables]
+        if not all(np.isfinite(array).all() for array in arrays):
+            raise InputError("The weights are not finite, and were not saved. See --learning_rate.")
+        partial = self.path.with_suffix(".partial")
+        try:
+            with partial.open("wb") as file:
+                np.savez(file, *arrays, settings=json.dumps(self._settings).encode())
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise InputError(f"Cannot save {self.path}: {error}") from None
 
     def _check_settings(self, saved: dict[str, Any]) -> None:
         for name, value in self._settings.items():
             if saved.get(name) != value:
                 values = f" ({saved.get(name)}, not {value})" if isinstance(value, int) else ""
                 raise InputError(
-                    f"The checkpoint in {self._directory} was made with a different {name}{values}."
-                    " Rerun with the same files and flags, or choose another --checkpoint_dir."
+                    f"{self.path} was made with a different {name}{values}. Rerun with the same "
+                    "files and flags, or choose another --checkpoint_dir."
                 )

@@ -1,6 +1,7 @@
 """Text files, vocabularies and padded batches for the examples."""
 
 import collections
+import csv
 import gzip
 import itertools
 import re
@@ -14,7 +15,11 @@ import numpy.typing as npt
 
 PAD, UNKNOWN, BOUNDARY = range(3)  # BOUNDARY both starts and ends a sentence.
 _RESERVED = ("<pad>", "<unk>", "</s>")
-_TOKEN = re.compile(r"\w+|[^\w\s]")
+# `\w` lacks the combining marks, which many scripts write their vowels with.
+_MARKS = "".join(c for c in map(chr, range(0x10000)) if unicodedata.category(c)[0] == "M")
+_TOKEN = re.compile(rf"[\w{_MARKS}]+|\S")
+# A quoted column with a doubled quote inside, or two quoted columns.
+_SPREADSHEET_QUOTES = re.compile(r'(^|\t)"[^"\t]*(""[^"\t]*)+"(\t|$)|^"[^"\t]*"\t"[^"\t]*"(\t|$)')
 _MAX_LINE_CHARACTERS = 1_000_000
 _BATCHES_PER_POOL = 50
 
@@ -34,6 +39,7 @@ def read_lines(path: str) -> Iterator[tuple[int, str]]:
         with opener(path, "rt", encoding="utf-8-sig") as file:
             lines = iter(lambda: file.readline(_MAX_LINE_CHARACTERS + 1), "")
             for number, line in enumerate(lines, 1):
+                line = line.rstrip("\n")
                 if len(line) > _MAX_LINE_CHARACTERS:
                     raise InputError(
                         f"{path}, line {number}: over {_MAX_LINE_CHARACTERS:,} characters long."
@@ -52,19 +58,30 @@ def read_lines(path: str) -> Iterator[tuple[int, str]]:
 
 
 def tokenize(text: str, tokenized: bool = False) -> Words:
-    """Words and single punctuation marks; or, if `tokenized`, whatever stands between spaces."""
+    """Words and single punctuation marks; or, if `tokenized`, whatever stands between blanks."""
     text = unicodedata.normalize("NFC", text)
     return text.split() if tokenized else _TOKEN.findall(text)
 
 
-def read_pairs(path: str, max_length: int, tokenized: bool = False) -> list[tuple[Words, Words]]:
+def read_pairs(
+    path: str, max_length: int, tokenized: bool = False, quoted: bool | None = None
+) -> list[tuple[Words, Words]]:
     """The first two tab-separated columns of each line, as words."""
     pairs = []
     for number, line in read_lines(path):
-        where, found = f"{path}, line {number}", repr(line.rstrip("\n")[:60])
-        if "\t" not in line:
+        where, found = f"{path}, line {number}", repr(line[:60])
+        if quoted is None and _SPREADSHEET_QUOTES.search(line):
+            raise InputError(
+                f"{where}: the quotes in {found} may be a spreadsheet's. Pass --quoted to remove "
+                "them, or --noquoted to keep them."
+            )
+        try:
+            columns = next(csv.reader([line], "excel-tab")) if quoted else line.split("\t", 2)
+        except csv.Error as error:
+            raise InputError(f"{where}: {error}.") from None
+        if len(columns) < 2:
             raise InputError(f"{where}: no tab between source and target in {found}.")
-        source, target = (tokenize(column, tokenized) for column in line.split("\t", 2)[:2])
+        source, target = (tokenize(column, tokenized) for column in columns[:2])
         if not source or not target:
             raise InputError(
                 f"{where}: the {'target' if source else 'source'} is empty in {found}."

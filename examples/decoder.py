@@ -11,7 +11,7 @@ import corpus
 
 
 def embedding(vocab_size: int, hidden_size: int) -> keras.layers.Embedding:
-    """Rows of about unit length, so that tied logits start near unit scale."""
+    """Short rows, so that tied logits start small beside the bias."""
     initializer = keras.initializers.RandomNormal(stddev=0.5 * hidden_size**-0.5)
     return keras.layers.Embedding(vocab_size, hidden_size, embeddings_initializer=initializer)
 

@@ -19,9 +19,7 @@ import corpus
 import training
 from decoder import Decoder
 
-COMPARE = flags.DEFINE_bool(
-    "compare", None, "Train with both losses, and save nothing. On without --train and --loss."
-)
+COMPARE = flags.DEFINE_bool("compare", None, "Train with both losses, and save nothing.")
 SECONDS = flags.DEFINE_float("seconds", 45, "With --compare, each loss's time.", lower_bound=0)
 WINDOW = flags.DEFINE_integer("window", 64, "Longer lines are cut into pieces.", 1, 4096)
 SAMPLES = flags.DEFINE_integer("samples", 4, "Lines to generate.", 0, 1000)
@@ -95,7 +93,17 @@ def compare(make_trainer: Callable[[str], training.Trainer], valid: list[corpus.
     print("\n".join(rows))
 
 
+def wants_comparison() -> bool:
+    """Unless told, the program compares when no flag asks for a model of one's own."""
+    one_model = (training.LOSS, training.EPOCHS, training.STEPS, training.CHECKPOINT_DIR, SAMPLES)
+    given = [f"--{flag.name}" for flag in one_model if flag.present]
+    if COMPARE.value and given:
+        raise corpus.InputError(f"--compare runs for --seconds, and takes no {', '.join(given)}.")
+    return not (given or training.TRAIN.value) if COMPARE.value is None else COMPARE.value
+
+
 def main() -> None:
+    comparing = wants_comparison()
     if training.TRAIN.value:
         train_lines, valid_lines = training.read_splits(read_text)
     elif training.VALID.value:
@@ -110,12 +118,11 @@ def main() -> None:
         hidden_size = training.HIDDEN_SIZE.value
         return training.Trainer(lambda: LanguageModel(vocabulary, hidden_size), train, loss)
 
-    by_default = not training.TRAIN.value and not training.LOSS.present
-    if by_default if COMPARE.value is None else COMPARE.value:
+    if comparing:
         compare(make_trainer, valid)
         return
     trainer = make_trainer(training.LOSS.value)
-    training.fit("language_model", trainer, valid, [vocabulary])
+    training.fit("language_model", trainer, valid, [vocabulary], WINDOW)
     for ids in trainer.model.generate(
         (), SAMPLES.value, WINDOW.value, lambda logits: tf.random.categorical(logits, 1)[:, 0]
     ):

@@ -1,9 +1,12 @@
 """The examples' flags, training step, evaluation and main loop."""
 
+import contextlib
 import hashlib
+import io
 import itertools
 import json
 import math
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +20,12 @@ from absl import app, flags, logging
 
 import corpus
 import sampled_seq_loss
-from checkpoints import Checkpoints
+from checkpoints import Checkpoint
 from decoder import Decoder
 
 TRAIN = flags.DEFINE_string("train", None, "The training file: UTF-8, gzipped if it ends in .gz.")
 VALID = flags.DEFINE_string("valid", None, "The validation file. By default, a part of --train.")
-TOKENIZED = flags.DEFINE_bool("tokenized", False, "Split the text at spaces only.")
+TOKENIZED = flags.DEFINE_bool("tokenized", False, "Split the text at white space only.")
 LOSS = flags.DEFINE_enum("loss", "sampled", ["sampled", "full"], "The training loss.")
 NUM_SAMPLED = flags.DEFINE_integer("num_sampled", 1024, "Negatives in a step.", lower_bound=1)
 HIDDEN_SIZE = flags.DEFINE_integer("hidden_size", 256, "The model's width.", 2, 8192)
@@ -34,6 +37,8 @@ SEED = flags.DEFINE_integer("seed", 0, "Seeds weights, batches and negatives.", 
 CHECKPOINT_DIR = flags.DEFINE_string(
     "checkpoint_dir", None, "Where to save and resume. By default, runs/PROGRAM-LOSS."
 )
+
+flags.register_validator(LEARNING_RATE, math.isfinite, "must be a number")
 
 _SECONDS_BETWEEN_SAVES = 120
 
@@ -126,8 +131,11 @@ def progress_bar(description: str, **options: Any) -> tqdm.tqdm:
 
 
 def show_speed(bar: tqdm.tqdm, trainer: Trainer, loss: float) -> None:
-    text = f"{trainer.loss} loss {loss:.2f}, {trainer.tokens_per_second:,.0f} tokens/s"
-    bar.set_postfix_str(text, refresh=False)
+    bar.set_postfix_str(f"{trainer.loss} loss {loss:.2f}{_speed(trainer)}", refresh=False)
+
+
+def _speed(trainer: Trainer) -> str:
+    return f", {trainer.tokens_per_second:,.0f} tokens/s" if trainer.timed_tokens else ""
 
 
 def read_splits(read: Callable[[str], list[Any]]) -> tuple[list[Any], list[Any]]:
@@ -142,6 +150,8 @@ def describe(train: Sequence[corpus.Example], valid: Sequence[corpus.Example], t
     unknown = sum(example[-1].count(corpus.UNKNOWN) for example in valid)
     print(f"Training: {len(train):,} sequences, {tokens[0]:,} target tokens, V={types:,}")
     print(f"Validation: {tokens[1]:,} tokens; {unknown:,} are unknown words, and not scored")
+    if types <= NUM_SAMPLED.value:
+        print(f"V is within --num_sampled={NUM_SAMPLED.value}, so the sampled loss is the full one")
 
 
 def fit(
@@ -149,17 +159,22 @@ def fit(
     trainer: Trainer,
     valid: Sequence[corpus.Example],
     vocabularies: Sequence[corpus.Vocabulary],
+    data_flag: flags.FlagHolder,
 ) -> None:
-    """Resumes, trains to `--epochs` or `--steps`, saves, and reports the perplexity."""
+    """Resumes, trains to `--epochs` or `--steps`, saves, and reports the perplexity.
+
+    `data_flag` is the program's own flag that a resumed run must not change.
+    """
+    fixed = (HIDDEN_SIZE, BATCH_SIZE, SEED, TOKENIZED, data_flag)
     directory = CHECKPOINT_DIR.value or f"runs/{program}-{trainer.loss}"
     settings = {
-        **{f"--{flag.name}": flag.value for flag in (HIDDEN_SIZE, BATCH_SIZE, SEED)},
+        **{f"--{flag.name}": flag.value for flag in fixed},
         "training text": hashlib.sha256(json.dumps(trainer.examples).encode()).hexdigest(),
         "vocabulary": [vocabulary.words for vocabulary in vocabularies],
     }
     variables = [*trainer.model.trainable_variables, *trainer.optimizer.variables]
-    checkpoints = Checkpoints(directory, variables, settings)
-    if checkpoints.restore():
+    checkpoint = Checkpoint(directory, variables, settings)
+    if checkpoint.restore():
         trainer.optimizer.learning_rate = LEARNING_RATE.value
         print(f"Resumed from {directory} at step {trainer.step}")
 
@@ -168,32 +183,44 @@ def fit(
     while True:
         epoch = trainer.step // trainer.steps_per_epoch + 1
         if trainer.step < last:
-            _train_to(min(last, epoch * trainer.steps_per_epoch), epoch, trainer, checkpoints)
-        speed = f", {trainer.tokens_per_second:,.0f} tokens/s" if trainer.timed_tokens else ""
-        perplexity = trainer.perplexity(valid)
-        print(
-            f"Step {trainer.step}: exact validation perplexity {perplexity:.2f}{speed}", flush=True
-        )
+            _train_to(min(last, epoch * trainer.steps_per_epoch), epoch, trainer, checkpoint)
+        result = f"exact validation perplexity {trainer.perplexity(valid):.2f}{_speed(trainer)}"
+        print(f"Step {trainer.step}: {result}", flush=True)
         if trainer.step >= last:
             return
 
 
-def _train_to(stop: int, epoch: int, trainer: Trainer, checkpoints: Checkpoints) -> None:
+def _train_to(stop: int, epoch: int, trainer: Trainer, checkpoint: Checkpoint) -> None:
+    checkpoint.check_writable()
     first, saved_at = (epoch - 1) * trainer.steps_per_epoch, time.monotonic()
-    try:
-        with progress_bar(
-            f"Epoch {epoch}", total=stop - first, initial=trainer.step - first
-        ) as bar:
-            for loss in itertools.islice(trainer.train(), stop - trainer.step):
-                show_speed(bar, trainer, loss)
-                bar.update()
-                if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                    checkpoints.save()
-                    saved_at = time.monotonic()
-    except KeyboardInterrupt:
-        checkpoints.save()
+    steps = {"total": stop - first, "initial": trainer.step - first}
+    with _deferred_signals() as received, progress_bar(f"Epoch {epoch}", **steps) as bar:
+        for loss in itertools.islice(trainer.train(), stop - trainer.step):
+            show_speed(bar, trainer, loss)
+            bar.update()
+            if received:
+                break
+            if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                checkpoint.save()
+                saved_at = time.monotonic()
+        checkpoint.save()
+    if received:
         sys.exit(f"Interrupted and saved at step {trainer.step}. Rerun to resume.")
-    checkpoints.save()
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Collects Ctrl-C and `kill`, so that neither cuts a step or a save short."""
+    received: list[int] = []
+    previous = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def run(main: Callable[[], None]) -> None:
@@ -203,9 +230,13 @@ def run(main: Callable[[], None]) -> None:
         if arguments[1:]:
             raise app.UsageError(f"Unexpected argument {arguments[1]!r}. Pass files with --train.")
         logging.set_verbosity(logging.WARNING)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # Samples may be in any script.
         try:
             main()
         except corpus.InputError as error:
             sys.exit(f"Error: {error}")
+        except KeyboardInterrupt:
+            sys.exit("Interrupted.")
 
     app.run(guarded)

@@ -16,6 +16,7 @@ import training
 from decoder import Decoder, embedding
 
 MAX_LENGTH = flags.DEFINE_integer("max_length", 256, "Refuse longer sentences.", lower_bound=1)
+QUOTED = flags.DEFINE_bool("quoted", None, "Whether columns are quoted as a spreadsheet does it.")
 SAMPLES = flags.DEFINE_integer("samples", 8, "Validation sentences to translate.", 0, 1000)
 
 # Keras 3.16's recurrent layers obey a mask, but warn that they do not pass it on. None needs it.
@@ -48,7 +49,7 @@ class Translator(Decoder):
 
 def main() -> None:
     def read(path: str) -> list[tuple[corpus.Words, corpus.Words]]:
-        return corpus.read_pairs(path, MAX_LENGTH.value, training.TOKENIZED.value)
+        return corpus.read_pairs(path, MAX_LENGTH.value, training.TOKENIZED.value, QUOTED.value)
 
     train_pairs, valid_pairs = training.read_splits(read)
     source, target = (corpus.Vocabulary(side) for side in zip(*train_pairs, strict=True))
@@ -62,7 +63,7 @@ def main() -> None:
         train,
         training.LOSS.value,
     )
-    training.fit("translate", trainer, valid, [source, target])
+    training.fit("translate", trainer, valid, [source, target], QUOTED)
 
     if shown := valid[: SAMPLES.value]:
         sources, _ = corpus.pad(shown)

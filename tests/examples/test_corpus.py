@@ -66,3 +66,15 @@ def test_an_epoch_has_each_example_once_and_can_be_resumed():
     assert sorted(rows) == [ids for (ids,) in examples]
     assert len(epoch) == 68
     np.testing.assert_array_equal(next(corpus.batches(examples, 3, seed=1, skip=9))[0], epoch[9])
+
+
+@pytest.mark.parametrize("line", ['"Say ""hi"""\tSag', '"Say ""hi"""\t"Sag"'])
+def test_a_spreadsheets_quotes_need_a_decision(tmp_path, line):
+    with pytest.raises(corpus.InputError, match=r"line 1.*--quoted"):
+        read(tmp_path, line)
+    pairs = corpus.read_pairs(str(tmp_path / "pairs.tsv"), 5, quoted=True)
+    assert pairs == [(["Say", '"', "hi", '"'], ["Sag"])]
+
+
+def test_combining_marks_stay_in_their_word():
+    assert corpus.tokenize("नमस्ते दुनिया!") == ["नमस्ते", "दुनिया", "!"]

@@ -3,6 +3,7 @@
 import itertools
 import pathlib
 import re
+import signal
 import subprocess
 import sys
 
@@ -44,10 +45,11 @@ def test_translation_learns_and_a_resumed_run_equals_an_unbroken_one(folder):
 
     run("translate", folder, *flags, "--steps=13", "--samples=0")
     assert "Resumed from runs/translate-sampled at step 13" in run("translate", folder, *flags)
-    one, other = (tf.train.load_checkpoint(folder / d) for d in ("whole", "runs/translate-sampled"))
-    for name in one.get_variable_to_shape_map():
-        if name.startswith("variables"):
-            np.testing.assert_allclose(one.get_tensor(name), other.get_tensor(name), atol=1e-3)
+    one, other = (
+        np.load(folder / d / "checkpoint.npz") for d in ("whole", "runs/translate-sampled")
+    )
+    for name in set(one) - {"settings"}:
+        np.testing.assert_allclose(one[name], other[name], atol=1e-3)
 
     error = run("translate", folder, *flags, "--hidden_size=8", fails=True)
     assert "different --hidden_size (32, not 8)" in error
@@ -59,6 +61,17 @@ def test_the_language_model_learns_with_the_full_loss(folder):
     )
     assert "1,764 target tokens" in output  # 196 lines of 8 words and a boundary.
     assert perplexity(output) < 1.05
+
+
+def test_a_killed_run_saves_first(folder):
+    flags = ["--train=text.txt", "--epochs=100000"]
+    command = [sys.executable, EXAMPLES / "language_model.py", *SMALL, *flags, "--batch_size=1"]
+    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE) as process:
+        while process.poll() is None and b"Epoch 1" not in process.stderr.read1():
+            pass
+        process.send_signal(signal.SIGTERM)
+        assert b"Interrupted and saved" in process.stderr.read()
+    assert (folder / "runs/language_model-sampled/checkpoint.npz").exists()
 
 
 def test_the_default_compares_both_losses_on_the_standard_library(folder):
