@@ -9,6 +9,7 @@ from sampled_seq_loss._checks import as_tensor, as_whole_numbers, refuse, requir
 from sampled_seq_loss._indexing import count_below, starts_run
 from sampled_seq_loss._packing import Tokens
 from sampled_seq_loss._padding import is_ignored
+from sampled_seq_loss._sequences import is_ragged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,7 @@ def read_exclusion(
     if exclude.shape.rank not in (1, 2):
         raise ValueError(f"`exclude` must be [K] or [B, K]. Received: shape {exclude.shape}.")
     per_row = exclude.shape.rank == 2
-    if isinstance(exclude, tf.RaggedTensor):
+    if is_ragged(exclude):
         values, ends = exclude.values, tf.cast(exclude.row_splits, tf.int32)
         sets = count_below(ends, tf.range(tf.size(values)) + 1) - 1
         num_sets = size_of(ends, 0) - 1

@@ -35,6 +35,12 @@ def take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     return gather(values)
 
 
+def after_zeros(rows: tf.Tensor) -> tf.Tensor:
+    """`rows` behind one row of zeros, so that a gather counts them from 1 and 0 means none."""
+    rest = [size_of(rows, axis) for axis in range(1, rows.shape.rank)]
+    return tf.concat([tf.zeros([1, *rest], rows.dtype), rows], 0)
+
+
 def select(rows: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     """`take` for `indices` that do not repeat. Its gradient gathers, which beats scattering."""
 
@@ -43,8 +49,7 @@ def select(rows: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
         def backward(upstream: tf.Tensor) -> tf.Tensor:
             numbers = tf.range(tf.size(indices)) + 1
             sources = tf.scatter_nd(indices[:, None], numbers, tf.shape(rows)[:1])
-            zeros = tf.zeros([1, tf.shape(rows)[1]], rows.dtype)
-            return tf.gather(tf.concat([zeros, upstream], 0), sources)
+            return tf.gather(after_zeros(upstream), sources)
 
         return tf.gather(rows, indices), backward
 

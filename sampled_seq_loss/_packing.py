@@ -68,10 +68,7 @@ class Tokens:
     def as_grid(self, values: Any) -> tf.Tensor:
         """Per-token `values` in any form that the labels may have, as `[B, T]` filled with 0."""
         values = with_time_axis(values, self.one_step)
-        if not is_ragged(values):
-            return values
-        grid, lengths = to_grid(values)
-        return tf.where(tf.sequence_mask(lengths, tf.shape(grid)[1]), grid, tf.zeros_like(grid))
+        return to_grid(values)[0] if is_ragged(values) else values
 
     def refuse(self, bad: tf.Tensor, message: str, **values: Any) -> tf.Tensor:
         """Refuses the real tokens that are `bad`; `message` may use `{row}` and `{step}`."""
@@ -90,7 +87,7 @@ def read_hidden(hidden: Any) -> tuple[Any, Any]:
     hidden = as_tensor("hidden", hidden, ragged=True)
     if hidden.dtype not in FLOAT_TYPES:
         raise TypeError(f"`hidden` must have a float type. Received: {hidden.dtype.name}.")
-    if isinstance(hidden, tf.RaggedTensor):
+    if is_ragged(hidden):
         if hidden.shape.rank != 3 or hidden.ragged_rank != 1:
             raise ValueError(
                 "A ragged `hidden` must be [B, (T), H] with ragged_rank=1. Received: shape "

@@ -5,9 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from sampled_seq_loss._checks import size_of
 from sampled_seq_loss._groups import Groups
-from sampled_seq_loss._indexing import add_at
+from sampled_seq_loss._indexing import add_at, after_zeros
 from sampled_seq_loss._internals import in_xla
 from sampled_seq_loss._scoring import Scoring
 
@@ -52,7 +51,7 @@ class _Chunks:
         drawn_at: tf.Tensor,
     ) -> None:
         self.scoring, self.slots, self.keys = scoring, groups.slots, keys
-        self.queries = _after_filler(queries)
+        self.queries = after_zeros(queries)
         self.num_sampled, self.hidden_size = drawn_at.shape[1], keys.shape[1]
         numbers = _XLA_CHUNK_NUMBERS if in_xla() else _CHUNK_NUMBERS
         if tf.executing_eagerly():
@@ -82,7 +81,7 @@ class _Chunks:
         return tf.stop_gradient(products) if in_xla() else products  # See `opaque_gradient`.
 
     def backward(self, d_products: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        d_products = _after_filler(d_products)
+        d_products = after_zeros(d_products)
 
         def step(chunk: tf.Tensor, d_queries: tf.TensorArray, d_keys: tf.Tensor) -> tuple[Any, ...]:
             d_chunk = tf.gather(d_products, self.token_at[chunk])
@@ -103,8 +102,3 @@ class _Chunks:
 
     def _per_token(self, chunks: tf.TensorArray, columns: int) -> tf.Tensor:
         return tf.gather(tf.reshape(chunks.stack(), [-1, columns]), self.slots)
-
-
-def _after_filler(rows: tf.Tensor) -> tf.Tensor:
-    """Tokens count from 1 in a tile; the filler between them reads this row of zeros."""
-    return tf.concat([tf.zeros([1, size_of(rows, 1)], rows.dtype), rows], 0)

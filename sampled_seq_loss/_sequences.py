@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from sampled_seq_loss._checks import size_of
-from sampled_seq_loss._indexing import take
+from sampled_seq_loss._indexing import after_zeros, take
 
 
 def is_ragged(tensor: Any) -> bool:
@@ -30,10 +30,10 @@ def flatten(sequences: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
 
 
 def to_grid(sequences: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """A dense `[B, T]` tensor and its row lengths. `to_tensor` has no XLA kernel."""
+    """A dense `[B, T]` tensor filled with 0, and its row lengths. `to_tensor` has no XLA kernel."""
     flat, starts, lengths = flatten(sequences)
     if not is_ragged(sequences):
         return sequences, lengths
     steps = tf.range(tf.maximum(tf.reduce_max(lengths), 0))
-    indices = tf.where(steps < lengths[:, None], starts[:, None] + steps, 0)
-    return (take if flat.dtype.is_floating else tf.gather)(flat, indices), lengths
+    numbers = tf.where(steps < lengths[:, None], starts[:, None] + steps + 1, 0)
+    return (take if flat.dtype.is_floating else tf.gather)(after_zeros(flat), numbers), lengths
