@@ -1,6 +1,16 @@
+import gc
+import os
+
+# The tests compile hundreds of tiny XLA programs and run each once.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
 import tensorflow as tf
 
 # Two devices, for the tests with replicas. This must come before TensorFlow starts.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+
+# Tracing makes many objects, and each collection would walk all of TensorFlow's.
+gc.freeze()
+gc.set_threshold(50_000)

@@ -130,7 +130,7 @@ def _merge_copies(
     ids: tf.Tensor, weights: tf.Tensor, labels: tf.Tensor, groups: Groups, vocab_size: int
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The `weights` and `hits` of `Candidates`."""
-    num_sampled, shape = ids.shape[1], tf.shape(ids)
+    num_sampled, shape = size_of(ids, 1), tf.shape(ids)
     drawn = tf.range(tf.size(ids))
     owners = tf.cast(tf.concat([drawn // num_sampled, groups.of_token], 0), tf.int64)
     keys = owners * vocab_size + tf.cast(tf.concat([tf.reshape(ids, [-1]), labels], 0), tf.int64)

@@ -5,9 +5,12 @@ What is known while tracing raises `ValueError` or `TypeError`. What depends on 
 flag, which `poison` turns into NaN.
 """
 
+import contextlib
+import contextvars
 import numbers
+import re
 import string
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -18,11 +21,38 @@ FLOAT_TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 # Every whole number up to these is exact in the type.
 _LARGEST_EXACT = {tf.bfloat16: 2**8, tf.float16: 2**11, tf.float32: 2**24}
 
+_REWORDINGS: contextvars.ContextVar[tuple[Mapping[str, str], ...]] = contextvars.ContextVar(
+    "rewordings", default=()
+)
+
+
+@contextlib.contextmanager
+def reworded(phrases: Mapping[str, str]) -> Iterator[None]:
+    """Replaces phrases in the errors from inside, for a caller whose arguments have other names."""
+    token = _REWORDINGS.set((phrases, *_REWORDINGS.get()))
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        error.args = tuple(_reword(x, phrases) if isinstance(x, str) else x for x in error.args)
+        raise
+    finally:
+        _REWORDINGS.reset(token)
+
+
+def _reword(message: str, phrases: Mapping[str, str]) -> str:
+    return re.sub("|".join(map(re.escape, phrases)), lambda match: phrases[match[0]], message)
+
 
 def one_of(name: str, value: Any, options: Collection[str]) -> None:
     """Requires `value` to be one of the strings in `options`."""
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"`{name}` must be one of {list(options)}. Received: {value!r}.")
+
+
+def require_positive_int(name: str, value: Any) -> None:
+    """Requires `value` to be an int of 1 or more."""
+    if not is_integer(value) or value < 1:
+        raise ValueError(f"`{name}` must be an int, 1 or more. Received: {value!r}.")
 
 
 def is_integer(value: Any) -> bool:
@@ -74,14 +104,14 @@ def as_scalar(name: str, value: Any, dtype: tf.DType) -> tf.Tensor:
 def as_whole_numbers(name: str, values: tf.Tensor, stop: Any) -> tuple[tf.Tensor, tf.Tensor]:
     """`values` as int32 with zero for each that is not in `range(stop)`, and where those are.
 
-    `stop` is V, or for lengths a tensor.
+    `stop` is an int, or a tensor that is taken to be at most 2**24.
     """
     if values.dtype.is_bool:
         raise TypeError(f"`{name}` must hold whole numbers. Received: bool.")
     exact = _LARGEST_EXACT.get(values.dtype)
     needed = stop - 1 if is_integer(stop) else _LARGEST_EXACT[tf.float32]
     if exact is not None and exact < needed and values.shape.num_elements() != 0:
-        wanted = f"every id below V={stop}" if is_integer(stop) else "any length"
+        wanted = f"every id below V={stop}" if is_integer(stop) else "large whole numbers"
         raise TypeError(
             f"`{name}` must have a type that holds {wanted}. Received: {values.dtype.name}, "
             f"which is exact up to {exact}. Use int32."
@@ -93,6 +123,11 @@ def as_whole_numbers(name: str, values: tf.Tensor, stop: Any) -> tuple[tf.Tensor
     return tf.cast(tf.where(valid, wide, tf.zeros_like(wide)), tf.int32), ~valid
 
 
+def type_of_sums(*dtypes: tf.DType | None) -> tf.DType:
+    """float64 if an input has that type, and otherwise float32."""
+    return tf.float64 if tf.float64 in dtypes else tf.float32
+
+
 def widen(values: tf.Tensor) -> tf.Tensor:
     """`values` in a type that compares exactly with any id."""
     return tf.cast(values, tf.float64 if values.dtype.is_floating else tf.int64)
@@ -100,7 +135,7 @@ def widen(values: tf.Tensor) -> tf.Tensor:
 
 def size_of(tensor: tf.Tensor, axis: int) -> Any:
     """The size of an axis: an int if it is known while tracing, else a tensor."""
-    size = tensor.shape[axis]
+    size = tensor.shape.as_list()[axis]
     return tf.shape(tensor)[axis] if size is None else size
 
 
@@ -123,18 +158,21 @@ def refuse(bad: tf.Tensor, message: str, **values: Any) -> tf.Tensor:
     """
     if in_xla():
         return bad
+    for phrases in _REWORDINGS.get():
+        message = _reword(message, phrases)
 
     def first_fault() -> dict[str, tf.Tensor]:
+        fields = {name: widen(tf.convert_to_tensor(value)) for name, value in values.items()}
+        if bad.shape.rank == 0:
+            return fields
         # Not `tf.where(bad)[0]`: folding it as a constant logs an error when nothing is bad.
         first = tf.argmax(tf.cast(tf.reshape(bad, [-1]), tf.int32), output_type=tf.int32)
-        fields = {}
-        for name, value in values.items():
-            printable = tf.broadcast_to(widen(tf.convert_to_tensor(value)), tf.shape(bad))
-            fields[name] = tf.reshape(printable, [-1])[first]
-        if bad.shape.rank:
-            position = tf.unstack(tf.unravel_index(first, tf.shape(bad)), bad.shape.rank)
-            fields = dict(zip(("row", "step"), position, strict=False)) | fields
-        return fields
+        shape = tf.shape(bad)
+        place = tf.unravel_index(first, shape)
+        return dict(zip(("row", "step"), tf.unstack(place, bad.shape.rank), strict=False)) | {
+            name: tf.gather_nd(tf.broadcast_to(value, shape), place) if value.shape.rank else value
+            for name, value in fields.items()
+        }
 
     if tf.executing_eagerly():
         if bad.numpy().any():

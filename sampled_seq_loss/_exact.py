@@ -125,7 +125,7 @@ class _Blocks:
 
         arrays = (tf.TensorArray(tensor.dtype, self.count) for tensor in (rows, offsets))
         d_queries, d_rows, d_offsets = self._loop(add_block, tf.zeros_like(queries), *arrays)
-        d_rows = tf.reshape(d_rows.stack(), [-1, rows.shape[1]])[: self.size]
+        d_rows = tf.reshape(d_rows.stack(), [-1, int(rows.shape[1])])[: self.size]
         d_offsets = tf.reshape(d_offsets.stack(), [-1])[: self.size]
         return (
             d_queries,

@@ -28,7 +28,7 @@ class Exclusion:
 
     def among(self, ids: tf.Tensor, group_of_token: tf.Tensor) -> tf.Tensor:
         """Which of its group's `[G, S]` ids each token excludes: `[N, S]`, or `[1, S]` for all."""
-        if ids.shape[0] != 1:
+        if ids.shape.as_list()[0] != 1:
             return self.contains(self.set_of_token[:, None], tf.gather(ids, group_of_token))
         return tf.gather(self.contains(tf.range(self.num_sets)[:, None], ids), self.set_of_token)
 

@@ -36,7 +36,7 @@ class Groups:
         """`[N, ...]` as `[tiles, width, ...]` with zeros between. One group stays as it is."""
         if self.slots is None:
             return values
-        tiles, rest = tf.size(self.of_tile), values.shape[1:]
+        tiles, rest = tf.size(self.of_tile), values.shape.as_list()[1:]
         flat = tf.scatter_nd(self.slots[:, None], values, [tiles * self.width, *rest])
         return tf.reshape(flat, [tiles, self.width, *rest])
 

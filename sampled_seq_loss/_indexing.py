@@ -97,33 +97,3 @@ def count_below(ascending: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
         below = tf.gather(ascending, tf.minimum(further, size) - 1) < values
         counts = tf.where(below & (further <= size), further, counts)
     return counts
-
-
-def merge_rows(gradients: Any) -> Any:
-    """Sums the repeated rows of every `tf.IndexedSlices` in `gradients`.
-
-    Keras's Adam, Adagrad and clipping square each copy of a row on its own, and so make a
-    different update than the dense gradient would. The losses here emit each row once, but an
-    input embedding, or a table tied to one, has repeats.
-
-    Args:
-        gradients: A gradient, or any nested structure of them.
-
-    Returns:
-        The same structure. Dense gradients and `None` are unchanged. Under XLA sizes are static,
-        so the freed entries stay behind as rows of zeros.
-
-    >>> slices = tf.IndexedSlices(tf.constant([[1.0], [2.0], [4.0]]), tf.constant([7, 3, 7]))
-    >>> merged = merge_rows(slices)
-    >>> merged.indices.numpy().tolist(), merged.values.numpy().tolist()
-    ([7, 3], [[5.0], [2.0]])
-    """
-
-    def merge(gradient: Any) -> Any:
-        if not isinstance(gradient, tf.IndexedSlices):
-            return gradient
-        rows, positions = distinct(gradient.indices)
-        values = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
-        return tf.IndexedSlices(values, rows, gradient.dense_shape)
-
-    return tf.nest.map_structure(merge, gradients)

@@ -1,5 +1,6 @@
 """Every use of a private TensorFlow or Keras API. Each has a test that fails if it moves."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -30,3 +31,36 @@ def unwrap_variable(value: Any) -> Any:
 def shards_of(value: Any) -> list[Any]:
     """The parts of a sharded or partitioned variable; anything else as its only part."""
     return list(value) if isinstance(value, ShardedVariableMixin | PartitionedVariable) else [value]
+
+
+def layers_of(layer: keras.Layer) -> list[keras.Layer]:
+    """`layer` and all layers inside it, once each. Saved ties rely on the depth-first order."""
+
+    def walk(layer: keras.Layer) -> Iterator[keras.Layer]:
+        yield layer
+        for child in layer._layers:
+            yield from walk(child)
+
+    return list({id(found): found for found in walk(layer)}.values())
+
+
+class ModelHooks:
+    """Replaces two private parts of `keras.Model`. Needs `_build_for` and `_serving_signature`."""
+
+    @property
+    def _default_save_signature(self: Any) -> Any:
+        """Every SavedModel traces this. Keras's own takes a subclassed model's ids for floats."""
+        return tf.function(lambda inputs: self(inputs), input_signature=self._serving_signature())
+
+    def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
+        """Keras averages the replicas' first batches: not with unequal lengths, or workers."""
+        if self._distribute_strategy is None:
+            return
+        if not self.built and iterator is not None:
+            batches = next(iter(iterator))[-1]
+            data_batch = self.distribute_strategy.experimental_local_results(next(batches))[0]
+        with self.distribute_strategy.scope():
+            if not self.built:
+                self._build_for(keras.utils.unpack_x_y_sample_weight(data_batch)[0])
+            if self.optimizer is not None and not self.optimizer.built:
+                self.optimizer.build(self.trainable_variables)

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from sampled_seq_loss import _candidates, _reference
-from sampled_seq_loss._checks import as_tensor, is_integer, one_of, poison
+from sampled_seq_loss._checks import as_tensor, one_of, poison, require_positive_int
 from sampled_seq_loss._exact import exact_losses
 from sampled_seq_loss._exclusion import Exclusion, read_exclusion
 from sampled_seq_loss._fused import fused_losses
@@ -25,12 +25,12 @@ from sampled_seq_loss._table import Table, read_table
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _without_autograph(function: _Function) -> _Function:
+def without_autograph(function: _Function) -> _Function:
     """The control flow here is explicit, and converting it would add seconds to every trace."""
     return tf.autograph.experimental.do_not_convert(function)
 
 
-@_without_autograph
+@without_autograph
 def sampled_softmax_loss(
     labels: Any,
     hidden: Any,
@@ -113,13 +113,12 @@ def sampled_softmax_loss(
     Reference: Jean et al. 2015, "On Using Very Large Target Vocabulary for Neural Machine
     Translation".
     """
-    if not is_integer(num_sampled) or num_sampled < 1:
-        raise ValueError(f"`num_sampled` must be an int, 1 or more. Received: {num_sampled!r}.")
+    check_sampling(num_sampled, negatives, sampler)
     num_sampled = int(num_sampled)
-    one_of("negatives", negatives, AXES)
     one_of("implementation", implementation, ("fused", "tf.nn"))
-    _check_sampler(sampler, sampled_values)
-    training = _read_training(training)
+    if sampler is not None and sampled_values is not None:
+        raise ValueError("Pass either `sampler` or `sampled_values`. Received: both.")
+    training = read_training(training)
     tokens, table, scoring, exclusion = _prepare(
         labels,
         hidden,
@@ -180,7 +179,7 @@ def sampled_softmax_loss(
     return reduce(losses, tokens, reduction, normalizer)
 
 
-@_without_autograph
+@without_autograph
 def full_softmax_loss(
     labels: Any,
     hidden: Any,
@@ -227,7 +226,7 @@ def full_softmax_loss(
     return reduce(exact_losses(tokens, table, scoring, exclusion), tokens, reduction, normalizer)
 
 
-@_without_autograph
+@without_autograph
 def token_log_probs(
     labels: Any,
     hidden: Any,
@@ -288,22 +287,31 @@ def _prepare(
 ) -> tuple[Tokens, Table, Scoring, Exclusion | None]:
     hidden, mask = read_hidden(hidden)
     table = read_table(embeddings, bias, hidden)
-    tokens = pack(labels, hidden, mask, table, ignore_class=ignore_class, **padding)
+    tokens = pack(
+        labels,
+        hidden,
+        mask,
+        vocab_size=table.vocab_size,
+        hidden_size=table.hidden_size,
+        table_dtype=table.dtype,
+        ignore_class=ignore_class,
+        **padding,
+    )
     exclusion, tokens = read_exclusion(exclude, tokens, table.vocab_size, ignore_class)
-    return tokens, table, read_scoring(tokens, similarity, temperature, label_smoothing), exclusion
+    scoring = read_scoring(hidden.dtype, table.dtype, similarity, temperature, label_smoothing)
+    return tokens, table, scoring, exclusion
 
 
-def _check_sampler(sampler: Any, sampled_values: Any) -> None:
-    if sampler is None:
-        return
-    if isinstance(sampler, type) or not _takes_one_argument(sampler):
+def check_sampling(num_sampled: int, negatives: str, sampler: Any) -> None:
+    """Validates the options of the draw."""
+    require_positive_int("num_sampled", num_sampled)
+    one_of("negatives", negatives, AXES)
+    if sampler is not None and (isinstance(sampler, type) or not _takes_one_argument(sampler)):
         raise TypeError(
             "`sampler` must be a sampler object such as UniformSampler(), or a function of a "
             "SampleRequest. The result of TensorFlow's own samplers goes in `sampled_values`. "
             f"Received: {sampler!r}."
         )
-    if sampled_values is not None:
-        raise ValueError("Pass either `sampler` or `sampled_values`. Received: both.")
 
 
 def _takes_one_argument(function: Any) -> bool:
@@ -314,7 +322,7 @@ def _takes_one_argument(function: Any) -> bool:
     return True
 
 
-def _read_training(training: Any) -> Any:
+def read_training(training: Any) -> Any:
     """True, False, or a tensor whose value is not known yet."""
     if isinstance(training, bool | np.bool_):
         return bool(training)

@@ -14,12 +14,14 @@ from sampled_seq_loss._checks import (
     refuse,
     require_size,
     size_of,
+    type_of_sums,
 )
 from sampled_seq_loss._indexing import select, take
 from sampled_seq_loss._internals import in_xla, keras_mask
 from sampled_seq_loss._padding import is_ignored, read_mask, read_weights, within_lengths
 from sampled_seq_loss._sequences import flatten, is_ragged, to_grid, with_time_axis
-from sampled_seq_loss._table import Table
+
+PADDING_ADVICE = "If that is padding, set `ignore_class`, `lengths` or `weights`."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Tokens:
         return size_of(self.weights, 1)
 
     def pick(self, grid: tf.Tensor) -> tf.Tensor:
-        """Each token's entry of a `[B, T]` tensor."""
+        """Each token's entry of a `[B, T, ...]` tensor."""
         return tf.gather_nd(grid, tf.stack([self.rows, self.steps], 1))
 
     def unpack(self, values: tf.Tensor) -> tf.Tensor:
@@ -102,15 +104,20 @@ def pack(
     labels: Any,
     hidden: Any,
     mask: Any,
-    table: Table,
     *,
+    vocab_size: Any,
     weights: Any,
-    lengths: Any,
-    ignore_class: int | None,
+    hidden_size: int | None = None,
+    table_dtype: tf.DType | None = None,
+    lengths: Any = None,
+    ignore_class: int | None = None,
 ) -> Tokens:
-    """Validates a batch and lists its tokens. `hidden` and `mask` come from `read_hidden`."""
+    """Validates a batch and lists its tokens. `hidden` and `mask` come from `read_hidden`.
+
+    `hidden_size` and `table_dtype` describe the table, if there is one.
+    """
     one_step = hidden.shape.rank == 2
-    dtype = tf.float64 if tf.float64 in (hidden.dtype, table.dtype) else tf.float32
+    dtype = type_of_sums(hidden.dtype, table_dtype)
     labels, misfit = _read_labels(labels, hidden)
     label_grid, label_lengths = to_grid(labels)
     batch_size, num_steps = size_of(label_grid, 0), size_of(label_grid, 1)
@@ -122,12 +129,13 @@ def pack(
         "`hidden` and `labels` must have the same batch size. Received: {actual} and {labels}.",
         labels=batch_size,
     )
-    misfit |= require_size(
-        size_of(states, 1),
-        [table.hidden_size],
-        f"The last axis of `hidden` must be H={table.hidden_size}, with `embeddings` laid out "
-        "[V, H]: pass the projection's input, not logits. Received: {actual}.",
-    )
+    if hidden_size is not None:
+        misfit |= require_size(
+            size_of(states, 1),
+            [hidden_size],
+            f"The last axis of `hidden` must be H={hidden_size}, with `embeddings` laid out "
+            "[V, H]: pass the projection's input, not logits. Received: {actual}.",
+        )
     with tf.control_dependencies([misfit]):
         real = tf.sequence_mask(label_lengths, num_steps)
         bad = tf.fill(tf.shape(real), misfit)
@@ -143,11 +151,12 @@ def pack(
         real &= tf.not_equal(weight_grid, 0)
         has_state = tf.sequence_mask(hidden_lengths, num_steps)
 
-    ids, not_an_id = as_whole_numbers("labels", label_grid, table.vocab_size)
+    ids, not_an_id = as_whole_numbers("labels", label_grid, vocab_size)
     bad |= bad_rows | refuse(
         real & not_an_id,
-        f"`labels` must be whole numbers in [0, V) with V={table.vocab_size}. Received: {{id}} at "
-        "row {row}, step {step}. If that is padding, set `ignore_class`, `lengths` or `weights`.",
+        "`labels` must be whole numbers in [0, V) with V={size}. Received: {id} at row {row}, "
+        f"step {{step}}. {PADDING_ADVICE}",
+        size=vocab_size,
         id=label_grid,
     )
     bad |= refuse(
@@ -158,8 +167,8 @@ def pack(
     bad |= refuse(
         real & ~has_state,
         "Every real token in `labels` needs a state in `hidden`. Received: a token at row {row}, "
-        "step {step}, where `labels` has {labels} steps and `hidden` has {hidden}. If that is "
-        "padding, set `ignore_class`, `lengths` or `weights`.",
+        "step {step}, where `labels` has {labels} steps and `hidden` has {hidden}. "
+        + PADDING_ADVICE,
         labels=label_lengths[:, None],
         hidden=hidden_lengths[:, None],
     )
@@ -177,7 +186,7 @@ def pack(
     is_real = tf.gather_nd(scored, places)
     state_at = tf.where(is_real, tf.gather(starts, rows) + steps, 0)
     packed = (take if in_xla() else select)(states, state_at)
-    packed = tf.cast(tf.ensure_shape(packed, [None, table.hidden_size]), dtype)
+    packed = tf.cast(tf.ensure_shape(packed, [None, hidden_size]), dtype)
 
     ragged_lengths = label_lengths if is_ragged(labels) else None
     if ragged_lengths is None and is_ragged(hidden):
@@ -204,7 +213,7 @@ def _read_labels(labels: Any, hidden: Any) -> tuple[Any, tf.Tensor]:
     shape, rank, misfit = labels.shape, hidden.shape.rank, tf.constant(False)
     if shape.rank == rank and shape[-1] == 1:
         labels = tf.squeeze(labels, [rank - 1])
-    elif shape.rank == rank and shape[-1] is None and not is_ragged(labels):
+    elif shape.rank == rank and shape.as_list()[-1] is None and not is_ragged(labels):
         message = "`labels` must hold one id for each hidden state. Received: {actual} for each."
         misfit = require_size(size_of(labels, rank - 1), [1], message)
         with tf.control_dependencies([misfit]):

@@ -16,10 +16,15 @@ from sampled_seq_loss._checks import (
 from sampled_seq_loss._sequences import is_ragged, to_grid, with_time_axis
 
 
+def check_ignore_class(ignore_class: Any) -> None:
+    """Requires an int or None."""
+    if ignore_class is not None and not is_integer(ignore_class):
+        raise TypeError(f"`ignore_class` must be an int or None. Received: {ignore_class!r}.")
+
+
 def is_ignored(ids: tf.Tensor, ignore_class: Any) -> tf.Tensor:
     """Where `ids` equal `ignore_class`."""
-    if not is_integer(ignore_class):
-        raise TypeError(f"`ignore_class` must be an int or None. Received: {ignore_class!r}.")
+    check_ignore_class(ignore_class)
     wide = widen(ids)
     return tf.equal(wide, tf.constant(int(ignore_class), wide.dtype))
 
@@ -50,6 +55,14 @@ def within_lengths(
         length=lengths,
     )
     return tf.sequence_mask(whole, num_steps), (invalid | misfit)[:, None]
+
+
+def from_sample_weight(sample_weight: Any) -> Any:
+    """Keras's `sample_weight` as `weights`. In Keras, `[B]` means one for each sequence."""
+    if sample_weight is None:
+        return None
+    weights = as_tensor("weights", sample_weight, ragged=True)
+    return with_time_axis(weights, one_step=True)
 
 
 def read_weights(

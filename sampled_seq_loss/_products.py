@@ -52,7 +52,7 @@ class _Chunks:
     ) -> None:
         self.scoring, self.slots, self.keys = scoring, groups.slots, keys
         self.queries = after_zeros(queries)
-        self.num_sampled, self.hidden_size = drawn_at.shape[1], keys.shape[1]
+        self.num_sampled, self.hidden_size = int(drawn_at.shape[1]), int(keys.shape[1])
         numbers = _XLA_CHUNK_NUMBERS if in_xla() else _CHUNK_NUMBERS
         if tf.executing_eagerly():
             # Eagerly, every chunk copies the keys' gradient; larger chunks keep that linear.

@@ -9,25 +9,40 @@ from sampled_seq_loss._packing import Tokens
 
 _MEANS = ("mean", "mean_nonzero", "mean_over_sequences")
 _REDUCTIONS = (*_MEANS, "sum", "per_sequence", "none")
+# As a `reduction`, for the library's own callers: the result is `(losses, tokens)`.
+UNREDUCED: Any = object()
 
 
 def reduce(losses: tf.Tensor, tokens: Tokens, reduction: str, normalizer: Any) -> Any:
     """Weights the `[N]` losses and reduces them."""
+    if reduction is UNREDUCED:
+        return losses, tokens
     one_of("reduction", reduction, _REDUCTIONS)
     if normalizer is not None and reduction not in _MEANS:
         raise ValueError(
             f"`normalizer` replaces a mean's denominator, so `reduction` must be one of "
             f"{list(_MEANS)}. Received: {reduction!r}."
         )
-    grid = tokens.unpack(losses)
     if reduction == "none":
-        return tokens.like_input(grid)
-    # A bad token may have no state to carry its NaN into the gradient, so its sum does.
-    axis = 1 if reduction == "per_sequence" else None
-    total = poison(tf.reduce_sum(grid, axis), tf.reduce_any(tf.math.is_nan(tokens.weights), axis))
+        return tokens.like_input(tokens.unpack(losses))
+    total = _total(losses, tokens, 1 if reduction == "per_sequence" else None)
     if reduction not in _MEANS:
         return total
     return total / _denominator(tokens, reduction, normalizer)
+
+
+def legacy_mean(
+    losses: tf.Tensor, tokens: Tokens, shares: tf.Tensor, axis: int | None = None
+) -> tf.Tensor:
+    """The weighted sum along `axis` over that of the `[B, T]` `shares`, or 0 if that is 0."""
+    denominator = tf.reduce_sum(tf.cast(shares, losses.dtype), axis)
+    return _total(losses, tokens, axis) * tf.math.reciprocal_no_nan(denominator)
+
+
+def _total(losses: tf.Tensor, tokens: Tokens, axis: int | None) -> tf.Tensor:
+    # A bad token may have no state to carry its NaN into the gradient, so its sum does.
+    bad = tf.reduce_any(tf.math.is_nan(tokens.weights), axis)
+    return poison(tf.reduce_sum(tokens.unpack(losses), axis), bad)
 
 
 def _denominator(tokens: Tokens, reduction: str, normalizer: Any) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """Samplers of negative classes, written in ordinary ops so that XLA compiles them."""
 
 import abc
+import base64
 import dataclasses
 import math
 import numbers
@@ -11,6 +12,7 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from sampled_seq_loss._indexing import count_below
+from sampled_seq_loss._keras_objects import serializable
 from sampled_seq_loss._seeds import uniform
 
 Draw = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
@@ -91,6 +93,15 @@ class _RankedSampler(abc.ABC):
 
         return ids, expected_count(tf.cast(request.labels, tf.int32)), expected_count(ids)
 
+    def get_config(self) -> dict[str, Any]:
+        """What a `.keras` file needs to make the sampler again."""
+        return {}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        """The inverse of `get_config`."""
+        return cls(**config)
+
     @abc.abstractmethod
     def _head(self, size: int, vocab_size: int) -> tuple[Floats, Floats]:
         """For each of the first `size` ranks: its mass, and that of it and all rarer ranks."""
@@ -107,6 +118,7 @@ class _RankedSampler(abc.ABC):
         return ranks
 
 
+@serializable
 class LogUniformSampler(_RankedSampler):
     """Draws id `k` in proportion to `log(k + 2) - log(k + 1)`, as in Zipf's law.
 
@@ -129,6 +141,7 @@ class LogUniformSampler(_RankedSampler):
         return tf.math.log1p(1 / (tf.cast(ids, tf.float64) + 1))
 
 
+@serializable
 class UniformSampler(_RankedSampler):
     """Draws every class equally often. For classes that are about equally frequent.
 
@@ -147,6 +160,7 @@ class UniformSampler(_RankedSampler):
         return tf.ones_like(ids, tf.float64)
 
 
+@serializable
 class UnigramSampler(_RankedSampler):
     """Draws each class in proportion to `count ** power`. Ids may be in any order.
 
@@ -168,7 +182,8 @@ class UnigramSampler(_RankedSampler):
     def __init__(self, counts: npt.ArrayLike, power: float = 0.75) -> None:
         if not isinstance(power, numbers.Real) or not 0 <= power < math.inf:
             raise ValueError(f"`power` must be a finite number, 0 or more. Received: {power!r}.")
-        frequencies = _read_counts(counts)
+        self._counts, self._power = _read_counts(counts), float(power)
+        frequencies = np.maximum(self._counts, min(self._counts[self._counts > 0].min(), 1) / 2)
         masses = (frequencies / frequencies.max()) ** power
         if masses.min() < np.finfo(np.float32).tiny:
             raise ValueError(
@@ -180,6 +195,15 @@ class UnigramSampler(_RankedSampler):
         tails = np.cumsum(masses[ids[::-1]])
         self._arrays: dict[str, Any] = {"ids": ids, "masses": masses, "tails": tails}
         self._tensors: dict[str, tf.Tensor] = {}
+
+    def get_config(self) -> dict[str, Any]:
+        # As a list, millions of counts would take Keras long to walk.
+        counts = base64.b64encode(self._counts.astype("<f8").tobytes()).decode()
+        return {"counts": counts, "power": self._power}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "UnigramSampler":
+        return cls(np.frombuffer(base64.b64decode(config["counts"]), "<f8"), config["power"])
 
     def _tensor(self, name: str) -> tf.Tensor:
         """Converts an array once, so that neither a call nor a trace copies V numbers."""
@@ -210,7 +234,7 @@ class UnigramSampler(_RankedSampler):
 
 
 def _read_counts(counts: npt.ArrayLike) -> Any:
-    """Validated counts, with zeros raised to their floor."""
+    """Validated counts, as float64."""
     try:
         values = np.array(counts, np.float64)
     except (TypeError, ValueError, NotImplementedError):
@@ -228,4 +252,4 @@ def _read_counts(counts: npt.ArrayLike) -> Any:
         )
     if not values.any():
         raise ValueError(f"`counts` must have a positive entry. Received: {values.size} zeros.")
-    return np.maximum(values, min(values[values > 0].min(), 1) / 2)
+    return values

@@ -5,9 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from sampled_seq_loss._checks import as_scalar, is_number, one_of, poison, refuse
+from sampled_seq_loss._checks import as_scalar, is_number, one_of, poison, refuse, type_of_sums
 from sampled_seq_loss._internals import in_xla
-from sampled_seq_loss._packing import Tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +51,11 @@ class Scoring:
 
 
 def read_scoring(
-    tokens: Tokens, similarity: str, temperature: Any, label_smoothing: float
+    hidden_dtype: tf.DType,
+    table_dtype: tf.DType,
+    similarity: str,
+    temperature: Any,
+    label_smoothing: float = 0.0,
 ) -> Scoring:
     """Validates the options that shape the logits and the target."""
     one_of("similarity", similarity, ("dot", "cosine"))
@@ -60,14 +63,14 @@ def read_scoring(
         raise ValueError(
             f"`label_smoothing` must be a number from 0 to 1. Received: {label_smoothing!r}."
         )
-    dtype = tokens.hidden.dtype
+    dtype = type_of_sums(hidden_dtype, table_dtype)
     # Only XLA multiplies half-precision matrices into a float32 result.
     halves = in_xla() and dtype == tf.float32
     return Scoring(
         cosine=similarity == "cosine",
         temperature=_read_temperature(temperature, dtype),
         smoothing=float(label_smoothing),
-        product_dtype=tokens.input_dtype if halves else dtype,
+        product_dtype=hidden_dtype if halves else dtype,
     )
 
 

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from sampled_seq_loss._checks import as_tensor, is_integer
+from sampled_seq_loss._replicas import replica_id
 
 # Odd and large, so that replicas with neighbouring seeds do not meet.
 _REPLICA_STRIDE = 0x9E3779B97F4A7C15 - 2**64
@@ -25,9 +26,7 @@ def next_seed(seed: Any) -> tf.Tensor:
                 "`seed` must be None, an int, a keras.random.SeedGenerator or a [2] integer "
                 f"tensor. Received: {pair.dtype.name} of shape {pair.shape}."
             )
-    context = tf.distribute.get_replica_context()
-    replica = 0 if context is None else context.replica_id_in_sync_group
-    return tf.cast(pair, tf.int64) + tf.cast(replica, tf.int64) * _REPLICA_STRIDE
+    return tf.cast(pair, tf.int64) + tf.cast(replica_id(), tf.int64) * _REPLICA_STRIDE
 
 
 def uniform(shape: Any, seed: tf.Tensor) -> tf.Tensor:

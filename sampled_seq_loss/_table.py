@@ -30,7 +30,7 @@ class Table:
 
     @property
     def dtype(self) -> tf.DType:
-        return self.embeddings[0].dtype
+        return self.embeddings[0].dtype.base_dtype  # TensorFlow 1's variables have `_ref` types.
 
     def fetch(
         self, drawn: tf.Tensor, labels: tf.Tensor, dtype: tf.DType
@@ -62,7 +62,7 @@ class Table:
 
     def check_hidden(self, hidden: Any) -> None:
         """Explains the usual reasons why `hidden` and the table do not fit."""
-        width = hidden.shape[-1]
+        width = hidden.shape.as_list()[-1]
         if width is None or width == self.hidden_size:
             return
         message = (
@@ -115,7 +115,7 @@ def _shards(name: str, value: Any, rank: int) -> list[Any]:
     # Converting a variable would read all of it, and make its gradient dense.
     shards = [part if isinstance(part, tf.Variable) else as_tensor(name, part) for part in parts]
     for shard in shards:
-        if shard.dtype not in FLOAT_TYPES or shard.dtype != shards[0].dtype:
+        if shard.dtype.base_dtype not in FLOAT_TYPES or shard.dtype != shards[0].dtype:
             found = sorted({shard.dtype.name for shard in shards})
             raise TypeError(f"`{name}` must have one float type. Received: {', '.join(found)}.")
         fits = shard.shape.rank == rank and shard.shape[1:] == shards[0].shape[1:]
@@ -124,7 +124,7 @@ def _shards(name: str, value: Any, rank: int) -> list[Any]:
                 f"`{name}` must be {'[V, H]' if rank == 2 else '[V]'} with known sizes, or a list "
                 f"of such blocks of rows. Received: {', '.join(str(s.shape) for s in shards)}."
             )
-    return [shard for shard in shards if shard.shape[0]] or shards
+    return [shard for shard in shards if int(shard.shape[0])] or shards
 
 
 def _lookup(shards: list[Any], ids: tf.Tensor) -> tf.Tensor:
@@ -133,7 +133,7 @@ def _lookup(shards: list[Any], ids: tf.Tensor) -> tf.Tensor:
         return tf.nn.embedding_lookup(shards[0], ids)
     found, places = [], []
     for shard, first in zip(shards, first_ids(shards), strict=True):
-        inside = (ids >= first) & (ids < first + shard.shape[0])
+        inside = (ids >= first) & (ids < first + int(shard.shape[0]))
         if in_xla():
             # Sizes are static, so each shard answers for every id; foreign ids go to a spare row.
             found.append(tf.nn.embedding_lookup(shard, tf.where(inside, ids - first, 0)))
@@ -141,5 +141,5 @@ def _lookup(shards: list[Any], ids: tf.Tensor) -> tf.Tensor:
         else:
             found.append(tf.nn.embedding_lookup(shard, ids[inside] - first))
             places.append(tf.range(tf.size(ids))[inside])
-    shape = [tf.size(ids) + 1, *shards[0].shape[1:]]
+    shape = [tf.size(ids) + 1, *shards[0].shape.as_list()[1:]]
     return tf.scatter_nd(tf.concat(places, 0)[:, None], tf.concat(found, 0), shape)[:-1]

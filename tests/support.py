@@ -109,6 +109,12 @@ def loss_and_gradients(mode, loss, batch, **options):
     return [value.numpy(), *(gradient.numpy() for gradient in gradients)]
 
 
+@functools.cache
+def mirrored():
+    """Just one: the collective ops of a second would clash with those of the first."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
 def assert_all_close(actual, expected, tolerance=1e-9):
     for one, other in zip(actual, expected, strict=True):
         assert np.shape(one) == np.shape(other)

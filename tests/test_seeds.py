@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from tests.support import MODES, make_batch
+from tests.support import MODES, make_batch, mirrored
 
 BATCH = make_batch(vocab_size=1000)
 
@@ -44,7 +44,7 @@ def test_a_pair_is_a_pure_function(mode):
 
 @pytest.mark.parametrize("seed", [[1, 2], 7])
 def test_each_replica_draws_its_own_negatives(seed):
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = mirrored()
     losses = tf.function(lambda: strategy.run(lambda: loss(seed)))()
     first, second = strategy.experimental_local_results(losses)
     assert not np.isclose(first, second)

@@ -1,0 +1,115 @@
+"""Keras metrics on the real tokens, without the logits of a whole batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from sampled_seq_loss._checks import poison
+from sampled_seq_loss._internals import in_xla
+from sampled_seq_loss._packing import Tokens
+from sampled_seq_loss._padding import is_ignored
+from sampled_seq_loss._perplexity import Perplexity
+
+# Metrics get whole rows of about this many logits at a time. Each chunk reads the whole table,
+# so there is a least number of rows too.
+_CHUNK_LOGITS, _MIN_TOKENS = 2**23, 32
+# These would compare ids with logits, and give a number that means nothing.
+_FOR_ONE_HOT_LABELS = (
+    keras.metrics.Accuracy,
+    keras.metrics.CategoricalAccuracy,
+    keras.metrics.CategoricalCrossentropy,
+    keras.metrics.TopKCategoricalAccuracy,
+)
+
+
+class TokenMetrics:
+    """The metrics of one `compile`."""
+
+    def __init__(self, metrics: Any, weighted_metrics: Any) -> None:
+        self._plain = _read_metrics("metrics", metrics)
+        self._weighted = _read_metrics("weighted_metrics", weighted_metrics)
+        self.all = [*self._plain, *self._weighted]
+        taken = ["loss", *(metric.name for metric in self._plain)]
+        for metric in self._weighted:
+            if metric.name in taken and metric not in self._plain:
+                metric.name = f"weighted_{metric.name}"
+            taken.append(metric.name)
+        if len(set(taken)) < len(taken):
+            raise ValueError(f"Each metric must have its own `name`. Received: {taken[1:]}.")
+
+    def get_config(self) -> dict[str, Any]:
+        """The arguments of `compile` that make these metrics again."""
+        lists = {"metrics": self._plain, "weighted_metrics": self._weighted}
+        return keras.saving.serialize_keras_object(lists)
+
+    def update(
+        self, losses: tf.Tensor, tokens: Tokens, vocab_size: int, project: Callable[..., tf.Tensor]
+    ) -> None:
+        """Adds a batch, given its `[N]` exact losses and the function from states to logits."""
+        weights = tf.where(tokens.real, tokens.pick(tokens.weights), 0)
+        weights = poison(weights, tf.reduce_any(tf.math.is_nan(tokens.weights)))
+        # `sign` keeps the NaN that marks bad input under XLA.
+        pairs = [(metric, tf.sign(tf.abs(weights))) for metric in self._plain]
+        pairs += [(metric, weights) for metric in self._weighted]
+        on_logits = []
+        for metric, shares in pairs:
+            if not isinstance(metric, Perplexity):
+                on_logits.append((metric, shares))
+                continue
+            if metric.ignore_class is not None:
+                shares *= tf.cast(~is_ignored(tokens.labels, metric.ignore_class), shares.dtype)
+            total = tf.reduce_sum(tf.math.multiply_no_nan(losses, shares))
+            metric.update_from_sum(total, tf.reduce_sum(shares))
+        if on_logits:
+            _update_in_chunks(on_logits, tokens, vocab_size, project)
+
+
+def _update_in_chunks(
+    pairs: list[tuple[Any, tf.Tensor]],
+    tokens: Tokens,
+    vocab_size: int,
+    project: Callable[..., tf.Tensor],
+) -> None:
+    size = tf.size(tokens.labels)
+    width = tf.minimum(max(_CHUNK_LOGITS // vocab_size, _MIN_TOKENS), size)
+
+    def add_chunk(start: tf.Tensor) -> list[tf.Tensor]:
+        # Under XLA the last chunk is filled up, with weight zero.
+        places = start + tf.range(width if in_xla() else tf.minimum(width, size - start))
+        inside, places = places < size, tf.minimum(places, size - 1)
+        logits = project(tf.cast(tf.gather(tokens.hidden, places), tokens.input_dtype))
+        labels = tf.gather(tokens.labels, places)
+        for metric, weights in pairs:
+            shares = tf.where(inside, tf.gather(weights, places), 0)
+            metric.update_state(labels, logits, sample_weight=shares)
+        return [start + width]
+
+    tf.while_loop(lambda start: start < size, add_chunk, [0], parallel_iterations=1)
+
+
+def _read_metrics(name: str, identifiers: Any) -> list[keras.metrics.Metric]:
+    if identifiers is None:
+        return []
+    if not isinstance(identifiers, list | tuple):
+        raise TypeError(f"`{name}` must be a list. Received: {identifiers!r}.")
+    return [_read_metric(name, identifier) for identifier in identifiers]
+
+
+def _read_metric(name: str, identifier: Any) -> keras.metrics.Metric:
+    if identifier in ("accuracy", "acc"):
+        return keras.metrics.SparseCategoricalAccuracy(identifier)
+    metric = Perplexity() if identifier == "perplexity" else keras.metrics.get(identifier)
+    if not isinstance(metric, keras.metrics.Metric):
+        label = identifier if isinstance(identifier, str) else getattr(metric, "__name__", None)
+        return keras.metrics.MeanMetricWrapper(metric, name=label)
+    wants_probabilities = isinstance(
+        metric, keras.metrics.SparseCategoricalCrossentropy
+    ) and not metric.get_config().get("from_logits")
+    if wants_probabilities or isinstance(metric, _FOR_ONE_HOT_LABELS):
+        raise ValueError(
+            f"Each of `{name}` gets ids and logits, so it must be of the Sparse kind, and have "
+            f"from_logits=True if it takes that. Received: {metric!r}."
+        )
+    return metric

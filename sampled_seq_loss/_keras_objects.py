@@ -1,0 +1,26 @@
+"""What the library's Keras objects have in common."""
+
+from typing import Any, TypeVar
+
+import keras
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def serializable(cls: _Class) -> _Class:
+    """Lets `.keras` files find the class. They hold its name, which therefore must not change."""
+    return keras.saving.register_keras_serializable("sampled_seq_loss")(cls)
+
+
+def restore(value: Any) -> Any:
+    """The object that a config describes; an object that is already whole stays as it is."""
+    return keras.saving.deserialize_keras_object(value) if isinstance(value, dict) else value
+
+
+def require_tensorflow_backend(name: str) -> None:
+    """The losses are TensorFlow ops, which another backend can neither run nor differentiate."""
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise RuntimeError(
+            f"{name} needs Keras's TensorFlow backend. Received: {backend!r}. Set the environment "
+            "variable KERAS_BACKEND=tensorflow before Keras is imported."
+        )
