@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 OLDEST_VENV ?= .venv-oldest
 # The oldest TensorFlow and Keras that setup.cfg allows. They need Python 3.10 to 3.12.
-OLDEST := 'tensorflow==2.16.*' 'keras==3.3.*'
+OLDEST := 'tensorflow==2.16.*' 'keras==3.10.*'
 
 .PHONY: demo test test-oldest lint wheel-check benchmark
 

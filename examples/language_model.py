@@ -2,22 +2,25 @@
 
     python examples/language_model.py --train=text.txt
 
-With no arguments it trains on the source of Python's standard library, and compares the sampled
-softmax with the full one.
+It shows `compile`, `fit` and `evaluate`. With no arguments it trains on the source of Python's
+standard library, and compares the sampled softmax with the full one.
 """
 
+import math
 import pathlib
 import sysconfig
 import tokenize
 from collections.abc import Callable, Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 from absl import flags
 
 import corpus
+import decoder
+import sampled_seq_loss
 import training
-from decoder import Decoder
 
 COMPARE = flags.DEFINE_bool("compare", None, "Train with both losses, and save nothing.")
 SECONDS = flags.DEFINE_float("seconds", 45, "With --compare, each loss's time.", lower_bound=0)
@@ -28,15 +31,72 @@ _SKIPPED_FOLDERS = {"site-packages", "dist-packages", "test", "tests", "idle_tes
 _LIBRARY_VALID_LINES = 1000
 
 
-class LanguageModel(Decoder):
-    """One GRU layer."""
+def make_model(vocabulary: corpus.Vocabulary, loss: str) -> sampled_seq_loss.SequenceModel:
+    """One GRU layer, with the output table tied to the input embedding."""
+    size, vocab_size = training.HIDDEN_SIZE.value, len(vocabulary)
+    ids, embed = keras.Input([None], dtype="int32"), decoder.embedding(vocab_size, size)
+    # Padding comes last, so it reaches no real step and needs no mask.
+    states = keras.layers.GRU(size, return_sequences=True)(embed(ids) * size**0.5)
+    body = keras.Model(ids, keras.layers.LayerNormalization()(keras.layers.Dense(size)(states)))
+    head = sampled_seq_loss.SampledSoftmax(
+        vocab_size,
+        # A sample of every class is the full softmax.
+        num_sampled=training.NUM_SAMPLED.value if loss == "sampled" else vocab_size,
+        tie_to=embed,
+        ignore_class=corpus.PAD,
+        bias_initializer=keras.initializers.Constant(decoder.unigram_bias(vocabulary)),
+    )
+    return sampled_seq_loss.SequenceModel(body, head)
 
-    def __init__(self, vocabulary: corpus.Vocabulary, hidden_size: int) -> None:
-        super().__init__(vocabulary, hidden_size)
-        self.project = keras.layers.Dense(hidden_size)
 
-    def call(self, inputs: tuple[tf.Tensor]) -> tf.Tensor:
-        return self.normalize(self.project(self.read_prefix(inputs[0])))
+def as_dataset(batches: list[corpus.Batch]) -> tf.data.Dataset:
+    """Each id is the label of the one before it."""
+    flat = [ids.ravel() for (ids,) in batches]
+    packed = tf.RaggedTensor.from_row_lengths(np.concatenate(flat), list(map(len, flat)))
+
+    def unpack(flat: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        ids = tf.reshape(flat, [rows, -1])
+        return ids[:, :-1], ids[:, 1:]
+
+    rows = [len(ids) for (ids,) in batches]
+    return tf.data.Dataset.from_tensor_slices((packed, rows)).map(unpack)
+
+
+class KerasLoop(training.Trainer):
+    """Trains with `fit` and scores with `evaluate`."""
+
+    def __init__(
+        self, examples: list[corpus.Example], vocabulary: corpus.Vocabulary, loss: str
+    ) -> None:
+        super().__init__(examples, loss, clipnorm=1.0)
+        self.model = make_model(vocabulary, loss)
+        known_words = sampled_seq_loss.Perplexity(ignore_class=corpus.UNKNOWN)
+        self.model.compile(self.optimizer, metrics=[known_words])
+        self.optimizer.build(self.model.trainable_variables)
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return self.model.weights
+
+    def take_steps(self, batches: list[corpus.Batch], after_step: Callable[[float], bool]) -> None:
+        class Report(keras.callbacks.Callback):
+            def on_train_batch_end(self, batch: int, logs: dict[str, float]) -> None:
+                self.model.stop_training = after_step(logs["loss"])
+
+        self.model.fit(as_dataset(batches), shuffle=False, verbose=0, callbacks=[Report()])
+
+    def perplexity(self, batches: list[corpus.Batch]) -> float:
+        return self.model.evaluate(as_dataset(batches), verbose=0, return_dict=True)["perplexity"]
+
+    def write(self, lines: int) -> list[list[int]]:
+        """Samples from the model."""
+
+        def next_logits(prefix: tf.Tensor) -> tf.Tensor:
+            return self.model.head(self.model.body(prefix)[:, -1])
+
+        return decoder.generate(
+            next_logits, lines, WINDOW.value, lambda x: tf.random.categorical(x, 1)[:, 0]
+        )
 
 
 def read_text(path: str) -> list[corpus.Words]:
@@ -66,29 +126,34 @@ def encode(lines: Sequence[corpus.Words], vocabulary: corpus.Vocabulary) -> list
     ]
 
 
-def compare(make_trainer: Callable[[str], training.Trainer], valid: list[corpus.Example]) -> None:
+def compare(
+    train: list[corpus.Example], valid: list[corpus.Example], vocabulary: corpus.Vocabulary
+) -> None:
     """Gives each loss the same time, from the same weights and on the same batches."""
     rows: list[str] = []
 
-    def record(trainer: training.Trainer, title: str) -> None:
-        rows.append(
-            f"{title:22}{trainer.step:6}{trainer.timed_seconds:9.0f}"
-            f"{trainer.tokens_per_second:10,.0f}{trainer.perplexity(valid):18.1f}"
-        )
+    def train_until(trainer: KerasLoop, title: str, last_step: float = math.inf) -> None:
+        def is_done() -> bool:
+            return trainer.step >= last_step or trainer.timed_seconds > SECONDS.value
 
-    full_steps = None
-    for loss in ("full", "sampled"):
-        trainer = make_trainer(loss)
-        with training.progress_bar(loss) as bar:
-            for value in trainer.train():
-                training.show_speed(bar, trainer, value)
-                bar.update()
-                if trainer.step == full_steps:
-                    record(trainer, "sampled, same steps")
-                if trainer.timed_seconds > SECONDS.value:
-                    break
-        record(trainer, "sampled, same time" if full_steps else "full softmax")
-        full_steps = trainer.step
+        def after_step(loss: float) -> bool:
+            training.show_step(bar, trainer, loss)
+            return is_done()
+
+        with training.progress_bar(title, initial=trainer.step) as bar:
+            while not is_done():
+                trainer.train_epoch(after_step)
+        if trainer.step >= last_step or math.isinf(last_step):
+            rows.append(
+                f"{title:22}{trainer.step:6}{trainer.timed_seconds:9.0f}"
+                f"{trainer.tokens_per_second:10,.0f}{trainer.validate(valid):18.1f}"
+            )
+
+    full = KerasLoop(train, vocabulary, "full")
+    train_until(full, "full softmax")
+    sampled = KerasLoop(train, vocabulary, "sampled")
+    train_until(sampled, "sampled, same steps", full.step)
+    train_until(sampled, "sampled, same time")
     print(f"\n{'':22}{'steps':>6}{'seconds':>9}{'tokens/s':>10}{'exact perplexity':>18}")
     print("\n".join(rows))
 
@@ -113,19 +178,12 @@ def main() -> None:
     vocabulary = corpus.Vocabulary(train_lines)
     train, valid = encode(train_lines, vocabulary), encode(valid_lines, vocabulary)
     training.describe(train, valid, len(vocabulary))
-
-    def make_trainer(loss: str) -> training.Trainer:
-        hidden_size = training.HIDDEN_SIZE.value
-        return training.Trainer(lambda: LanguageModel(vocabulary, hidden_size), train, loss)
-
     if comparing:
-        compare(make_trainer, valid)
+        compare(train, valid, vocabulary)
         return
-    trainer = make_trainer(training.LOSS.value)
-    training.fit("language_model", trainer, valid, [vocabulary], WINDOW)
-    for ids in trainer.model.generate(
-        (), SAMPLES.value, WINDOW.value, lambda logits: tf.random.categorical(logits, 1)[:, 0]
-    ):
+    trainer = KerasLoop(train, vocabulary, training.LOSS.value)
+    training.resume_and_train("language_model", trainer, valid, [vocabulary], WINDOW)
+    for ids in trainer.write(SAMPLES.value):
         print(f"sample: {vocabulary.decode(ids)}")
 
 

@@ -1,9 +1,9 @@
-"""The examples' flags, training step, evaluation and main loop."""
+"""What the text examples share: flags, batching, timing, and the loop that saves and resumes."""
 
+import abc
 import contextlib
 import hashlib
 import io
-import itertools
 import json
 import math
 import signal
@@ -14,14 +14,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 import tqdm
 from absl import app, flags, logging
 
 import corpus
-import sampled_seq_loss
 from checkpoints import Checkpoint
-from decoder import Decoder
 
 TRAIN = flags.DEFINE_string("train", None, "The training file: UTF-8, gzipped if it ends in .gz.")
 VALID = flags.DEFINE_string("valid", None, "The validation file. By default, a part of --train.")
@@ -41,26 +38,32 @@ CHECKPOINT_DIR = flags.DEFINE_string(
 flags.register_validator(LEARNING_RATE, math.isfinite, "must be a number")
 
 _SECONDS_BETWEEN_SAVES = 120
+_UNTIMED_STEPS = 3  # They trace the step; `fit` does so again when it meets a second length.
 
 
-class Trainer:
-    """Trains a new model with the sampled or the full loss."""
+class Trainer(abc.ABC):
+    """Feeds batches to a subclass's steps, and times them."""
 
-    def __init__(
-        self, make_model: Callable[[], Decoder], examples: Sequence[corpus.Example], loss: str
-    ) -> None:
+    def __init__(self, examples: Sequence[corpus.Example], loss: str, **adam: Any) -> None:
         keras.utils.set_random_seed(SEED.value)
-        self.model, self.examples, self.loss = make_model(), examples, loss
-        self.model(tuple(map(tf.constant, corpus.pad(examples[:1]))))
-        self.optimizer = keras.optimizers.Adam(LEARNING_RATE.value)
-        self.optimizer.build(self.model.trainable_variables)
+        self.examples, self.loss = examples, loss
+        self.optimizer = keras.optimizers.Adam(LEARNING_RATE.value, **adam)
         self.steps_per_epoch = math.ceil(len(examples) / BATCH_SIZE.value)
         self.timed_tokens, self.timed_seconds = 0, 0.0
-        self._warm = False
-        # With B and T unknown, one trace serves every batch.
-        signature = [tf.TensorSpec([None, None], tf.int32)] * len(examples[0])
-        self._step = tf.function(self._step_graph, input_signature=signature)
-        self._score = tf.function(self._score_graph, input_signature=signature)
+        self._steps_taken = 0
+
+    @property
+    @abc.abstractmethod
+    def weights(self) -> list[keras.Variable]:
+        """The model's variables, for the checkpoint."""
+
+    @abc.abstractmethod
+    def take_steps(self, batches: list[corpus.Batch], after_step: Callable[[float], bool]) -> None:
+        """Trains on each batch and passes its loss to `after_step`, which returns True to stop."""
+
+    @abc.abstractmethod
+    def perplexity(self, batches: list[corpus.Batch]) -> float:
+        """Exact and weighted by token. Words that training never saw are not scored."""
 
     @property
     def step(self) -> int:
@@ -68,60 +71,34 @@ class Trainer:
 
     @property
     def tokens_per_second(self) -> float:
-        """Real target tokens over the time of whole steps; the first, which traces, is left out."""
+        """Real target tokens over the time of whole steps."""
         return self.timed_tokens / self.timed_seconds if self.timed_seconds else math.nan
 
-    def _step_graph(self, *batch: tf.Tensor) -> tf.Tensor:
-        *context, target = batch
-        variables = self.model.trainable_variables
-        with tf.GradientTape() as tape:
-            loss = sampled_seq_loss.sampled_softmax_loss(
-                target[:, 1:],
-                self.model((*context, target[:, :-1])),
-                self.model.table,
-                self.model.bias,
-                num_sampled=NUM_SAMPLED.value,
-                ignore_class=corpus.PAD,
-                # A seed from the step makes a resumed run draw what an unbroken one would.
-                seed=tf.stack([SEED.value, tf.cast(self.optimizer.iterations, tf.int32)]),
-                training=self.loss == "sampled",  # False gives the full softmax.
-            )
-        # The table is also the input embedding, whose gradient repeats rows.
-        gradients = sampled_seq_loss.merge_rows(tape.gradient(loss, variables))
-        self.optimizer.apply(tf.clip_by_global_norm(gradients, 1.0)[0], variables)
-        return loss
+    def validate(self, examples: Sequence[corpus.Example]) -> float:
+        return self.perplexity(list(corpus.batches(examples, BATCH_SIZE.value, 0)))
 
-    def _score_graph(self, *batch: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        *context, target = batch
-        labels, hidden = target[:, 1:], self.model((*context, target[:, :-1]))
-        known = (labels != corpus.PAD) & (labels != corpus.UNKNOWN)
-        total = sampled_seq_loss.full_softmax_loss(
-            labels, hidden, self.model.table, self.model.bias, weights=known, reduction="sum"
-        )
-        return total, tf.math.count_nonzero(known)
+    def train_epoch(self, after_step: Callable[[float], bool]) -> None:
+        """Trains to the end of the current epoch, or until `after_step(loss)` returns True."""
+        epoch, done = divmod(self.step, self.steps_per_epoch)
+        batches = list(corpus.batches(self.examples, BATCH_SIZE.value, [SEED.value, epoch], done))
+        sizes = (int(np.count_nonzero(batch[-1][:, 1:])) for batch in batches)
+        start = time.perf_counter()
 
-    def train(self) -> Iterator[float]:
-        """Takes steps from the current one on, for ever, and yields each one's loss."""
-        for epoch in itertools.count(self.step // self.steps_per_epoch):
-            done = self.step % self.steps_per_epoch
-            for batch in corpus.batches(self.examples, BATCH_SIZE.value, [SEED.value, epoch], done):
-                start = time.perf_counter()
-                loss = float(self._step(*batch))
-                if self._warm:
-                    self.timed_seconds += time.perf_counter() - start
-                    self.timed_tokens += int(np.count_nonzero(batch[-1][:, 1:]))
-                self._warm = True
-                if not math.isfinite(loss):
-                    raise corpus.InputError(
-                        f"The loss is {loss} at step {self.step}. Lower --learning_rate."
-                    )
-                yield loss
+        def timed(loss: float) -> bool:
+            nonlocal start
+            tokens, self._steps_taken = next(sizes), self._steps_taken + 1
+            if self._steps_taken > _UNTIMED_STEPS:
+                self.timed_seconds += time.perf_counter() - start
+                self.timed_tokens += tokens
+            if not math.isfinite(loss):
+                raise corpus.InputError(
+                    f"The loss is {loss} at step {self.step}. Lower --learning_rate."
+                )
+            stop = after_step(loss)
+            start = time.perf_counter()
+            return stop
 
-    def perplexity(self, examples: Sequence[corpus.Example]) -> float:
-        """Exact and weighted by token. Words that training never saw are not scored."""
-        scores = [self._score(*batch) for batch in corpus.batches(examples, BATCH_SIZE.value, 0)]
-        total, count = np.array(scores, np.float64).sum(0)
-        return float(np.exp(total / count))
+        self.take_steps(batches, timed)
 
 
 def progress_bar(description: str, **options: Any) -> tqdm.tqdm:
@@ -130,8 +107,9 @@ def progress_bar(description: str, **options: Any) -> tqdm.tqdm:
     return tqdm.tqdm(desc=description, mininterval=interval, maxinterval=interval, **options)
 
 
-def show_speed(bar: tqdm.tqdm, trainer: Trainer, loss: float) -> None:
+def show_step(bar: tqdm.tqdm, trainer: Trainer, loss: float) -> None:
     bar.set_postfix_str(f"{trainer.loss} loss {loss:.2f}{_speed(trainer)}", refresh=False)
+    bar.update()
 
 
 def _speed(trainer: Trainer) -> str:
@@ -154,7 +132,7 @@ def describe(train: Sequence[corpus.Example], valid: Sequence[corpus.Example], t
         print(f"V is within --num_sampled={NUM_SAMPLED.value}, so the sampled loss is the full one")
 
 
-def fit(
+def resume_and_train(
     program: str,
     trainer: Trainer,
     valid: Sequence[corpus.Example],
@@ -172,7 +150,7 @@ def fit(
         "training text": hashlib.sha256(json.dumps(trainer.examples).encode()).hexdigest(),
         "vocabulary": [vocabulary.words for vocabulary in vocabularies],
     }
-    variables = [*trainer.model.trainable_variables, *trainer.optimizer.variables]
+    variables = [*trainer.weights, *trainer.optimizer.variables]
     checkpoint = Checkpoint(directory, variables, settings)
     if checkpoint.restore():
         trainer.optimizer.learning_rate = LEARNING_RATE.value
@@ -184,7 +162,7 @@ def fit(
         epoch = trainer.step // trainer.steps_per_epoch + 1
         if trainer.step < last:
             _train_to(min(last, epoch * trainer.steps_per_epoch), epoch, trainer, checkpoint)
-        result = f"exact validation perplexity {trainer.perplexity(valid):.2f}{_speed(trainer)}"
+        result = f"exact validation perplexity {trainer.validate(valid):.2f}{_speed(trainer)}"
         print(f"Step {trainer.step}: {result}", flush=True)
         if trainer.step >= last:
             return
@@ -194,15 +172,17 @@ def _train_to(stop: int, epoch: int, trainer: Trainer, checkpoint: Checkpoint) -
     checkpoint.check_writable()
     first, saved_at = (epoch - 1) * trainer.steps_per_epoch, time.monotonic()
     steps = {"total": stop - first, "initial": trainer.step - first}
+
+    def after_step(loss: float) -> bool:
+        nonlocal saved_at
+        show_step(bar, trainer, loss)
+        if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+            checkpoint.save()
+            saved_at = time.monotonic()
+        return bool(received) or trainer.step >= stop
+
     with _deferred_signals() as received, progress_bar(f"Epoch {epoch}", **steps) as bar:
-        for loss in itertools.islice(trainer.train(), stop - trainer.step):
-            show_speed(bar, trainer, loss)
-            bar.update()
-            if received:
-                break
-            if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                checkpoint.save()
-                saved_at = time.monotonic()
+        trainer.train_epoch(after_step)
         checkpoint.save()
     if received:
         sys.exit(f"Interrupted and saved at step {trainer.step}. Rerun to resume.")

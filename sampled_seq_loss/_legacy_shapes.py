@@ -23,7 +23,7 @@ def as_sequences(
     if logits.shape.rank == 0:
         raise ValueError("`logits` must have an axis of classes. Received: a scalar.")
     if logits.shape.rank == 3 and None not in (labels.shape.rank, weights.shape.rank):
-        return labels, logits, weights, lambda grid: grid
+        return labels, logits, named["weights"], lambda grid: grid
 
     # With the 1 at the end, labels and weights may each have a last axis of that size.
     shape = tf.shape(logits)[:-1]

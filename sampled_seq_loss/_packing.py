@@ -1,6 +1,7 @@
 """From padded or ragged `[B, T]` input to a flat list of tokens, and back."""
 
 import dataclasses
+import math
 from typing import Any
 
 import keras
@@ -10,6 +11,8 @@ from sampled_seq_loss._checks import (
     FLOAT_TYPES,
     as_tensor,
     as_whole_numbers,
+    is_integer,
+    is_number,
     poison,
     refuse,
     require_size,
@@ -159,23 +162,27 @@ def pack(
         size=vocab_size,
         id=label_grid,
     )
-    bad |= refuse(
-        real & ~tf.math.is_finite(weight_grid),
-        "`weights` must be finite. Received: {weight} at row {row}, step {step}.",
-        weight=weight_grid,
-    )
-    bad |= refuse(
-        real & ~has_state,
-        "Every real token in `labels` needs a state in `hidden`. Received: a token at row {row}, "
-        "step {step}, where `labels` has {labels} steps and `hidden` has {hidden}. "
-        + PADDING_ADVICE,
-        labels=label_lengths[:, None],
-        hidden=hidden_lengths[:, None],
-    )
+    # Checks that cannot fail are left out: TensorFlow logs a warning as it folds one away.
+    if weights is not None and not (is_number(weights) and math.isfinite(weights)):
+        bad |= refuse(
+            real & ~tf.math.is_finite(weight_grid),
+            "`weights` must be finite. Received: {weight} at row {row}, step {step}.",
+            weight=weight_grid,
+        )
+    hidden_steps = 1 if one_step else num_steps if is_ragged(hidden) else size_of(hidden, 1)
+    known = not is_ragged(hidden) and is_integer(hidden_steps) and is_integer(num_steps)
+    if not (known and hidden_steps >= num_steps):
+        bad |= refuse(
+            real & ~has_state,
+            "Every real token in `labels` needs a state in `hidden`. Received: a token at row "
+            "{row}, step {step}, where `labels` has {labels} steps and `hidden` has {hidden}. "
+            + PADDING_ADVICE,
+            labels=label_lengths[:, None],
+            hidden=hidden_lengths[:, None],
+        )
     weight_grid = poison(tf.where(real, weight_grid, 0), bad)
     scored = real & has_state
 
-    hidden_steps = 1 if one_step else num_steps if is_ragged(hidden) else size_of(hidden, 1)
     packed_steps = tf.minimum(num_steps, hidden_steps)
     if in_xla():
         position = tf.range(batch_size * packed_steps)

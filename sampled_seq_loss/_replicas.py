@@ -17,6 +17,16 @@ def replica_id() -> Any:
     return 0 if context is None else context.replica_id_in_sync_group
 
 
+def local_copy(variable: Any) -> Any:
+    """The calling replica's copy of a mirrored variable, whose own gather reads all its rows."""
+    in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    kinds = tf.Variable, tf.distribute.DistributedValues
+    if not (in_replica and all(isinstance(variable, kind) for kind in kinds)):
+        return variable
+    copies = tf.distribute.get_strategy().experimental_local_results(variable)
+    return next((copy for copy in copies if copy.handle is variable.handle), variable)
+
+
 def sum_over_replicas(values: Any) -> Any:
     """The sum of each tensor in a structure. `None` stays, and sparse rows are concatenated."""
     present = [value for value in tf.nest.flatten(values) if value is not None]

@@ -182,7 +182,8 @@ class UnigramSampler(_RankedSampler):
     def __init__(self, counts: npt.ArrayLike, power: float = 0.75) -> None:
         if not isinstance(power, numbers.Real) or not 0 <= power < math.inf:
             raise ValueError(f"`power` must be a finite number, 0 or more. Received: {power!r}.")
-        self._counts, self._power = _read_counts(counts), float(power)
+        self._counts: Floats = _read_counts(counts)
+        self._power: float = float(power)
         frequencies = np.maximum(self._counts, min(self._counts[self._counts > 0].min(), 1) / 2)
         masses = (frequencies / frequencies.max()) ** power
         if masses.min() < np.finfo(np.float32).tiny:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from sampled_seq_loss._checks import FLOAT_TYPES, as_tensor
 from sampled_seq_loss._indexing import distinct, with_dense_gradient
 from sampled_seq_loss._internals import in_xla, shards_of, unwrap_variable
+from sampled_seq_loss._replicas import local_copy
 
 MAX_VOCAB_SIZE = 2**31 - 1  # Ids are int32.
 
@@ -129,6 +130,7 @@ def _shards(name: str, value: Any, rank: int) -> list[Any]:
 
 def _lookup(shards: list[Any], ids: tf.Tensor) -> tf.Tensor:
     """Gathers from each shard on its own device, so that only the wanted rows travel."""
+    shards = [local_copy(shard) for shard in shards]
     if len(shards) == 1:
         return tf.nn.embedding_lookup(shards[0], ids)
     found, places = [], []

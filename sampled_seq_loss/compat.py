@@ -256,7 +256,7 @@ class _SampledLoss:
     """The drop-ins recognise it and hand it whole sequences, which some options need."""
 
     def __init__(self, **arguments: Any) -> None:
-        self.on_sequences = functools.partial(sampled_softmax_loss, **arguments)
+        self.on_sequences: Callable[..., Any] = functools.partial(sampled_softmax_loss, **arguments)
 
     @without_autograph
     def __call__(self, labels: Any, logits: Any) -> tf.Tensor:

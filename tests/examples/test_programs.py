@@ -28,6 +28,12 @@ def perplexity(output):
     return float(re.findall(r"perplexity ([\d.]+)", output)[-1])
 
 
+def assert_same_weights(*folders):
+    one, other = (np.load(folder / "checkpoint.npz") for folder in folders)
+    for name in set(one) - {"settings"}:
+        np.testing.assert_allclose(one[name], other[name], atol=1e-3)
+
+
 @pytest.fixture
 def folder(tmp_path):
     sentences = [s for n in (1, 2, 3) for s in itertools.product(NUMBERS, repeat=n)]
@@ -45,33 +51,27 @@ def test_translation_learns_and_a_resumed_run_equals_an_unbroken_one(folder):
 
     run("translate", folder, *flags, "--steps=13", "--samples=0")
     assert "Resumed from runs/translate-sampled at step 13" in run("translate", folder, *flags)
-    one, other = (
-        np.load(folder / d / "checkpoint.npz") for d in ("whole", "runs/translate-sampled")
-    )
-    for name in set(one) - {"settings"}:
-        np.testing.assert_allclose(one[name], other[name], atol=1e-3)
+    assert_same_weights(folder / "whole", folder / "runs/translate-sampled")
 
     error = run("translate", folder, *flags, "--hidden_size=8", fails=True)
     assert "different --hidden_size (32, not 8)" in error
 
 
-def test_the_language_model_learns_with_the_full_loss(folder):
-    output = run(
-        "language_model", folder, "--train=text.txt", "--loss=full", "--epochs=6", "--window=5"
-    )
+def test_the_language_model_learns_and_a_resumed_run_equals_an_unbroken_one(folder):
+    flags = ["--train=text.txt", "--epochs=6", "--window=5"]
+    output = run("language_model", folder, *flags, "--checkpoint_dir=whole")
     assert "1,764 target tokens" in output  # 196 lines of 8 words and a boundary.
     assert perplexity(output) < 1.05
 
-
-def test_a_killed_run_saves_first(folder):
-    flags = ["--train=text.txt", "--epochs=100000"]
-    command = [sys.executable, EXAMPLES / "language_model.py", *SMALL, *flags, "--batch_size=1"]
+    # The signal may come at any step.
+    command = [sys.executable, EXAMPLES / "language_model.py", *SMALL, *flags]
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE) as process:
         while process.poll() is None and b"Epoch 1" not in process.stderr.read1():
             pass
         process.send_signal(signal.SIGTERM)
         assert b"Interrupted and saved" in process.stderr.read()
-    assert (folder / "runs/language_model-sampled/checkpoint.npz").exists()
+    assert "Resumed from" in run("language_model", folder, *flags, "--samples=0")
+    assert_same_weights(folder / "whole", folder / "runs/language_model-sampled")
 
 
 def test_the_default_compares_both_losses_on_the_standard_library(folder):
@@ -79,6 +79,20 @@ def test_the_default_compares_both_losses_on_the_standard_library(folder):
     assert int(re.search(r"V=([\d,]+)", output)[1].replace(",", "")) >= 40_000
     assert re.search(r"full softmax( +[\d,.]+){4}\n(.*\n)?sampled, same time( +[\d,.]+){4}", output)
     assert not (folder / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("strategy", "workers"), [("mirrored", 2), ("multi_worker", 2), ("parameter_server", 1)]
+)
+def test_each_strategy_learns_from_one_command(strategy, workers):
+    flags = [f"--strategy={strategy}", f"--workers={workers}", "--vocab_size=1000", "--steps=40"]
+    # The pipes close only when every process of the cluster has ended.
+    command = [sys.executable, EXAMPLES / "distributed.py", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr
+    (figures,) = re.findall(r"([\d,.]+) before, ([\d,.]+) after", result.stdout)
+    before, after = (float(figure.replace(",", "")) for figure in figures)
+    assert before == pytest.approx(1000, rel=0.1) and after < 50
 
 
 def test_a_translation_does_not_depend_on_padding():

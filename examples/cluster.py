@@ -1,0 +1,55 @@
+"""A TensorFlow cluster of processes on this machine."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+_IS_CHILD = "LOCAL_CLUSTER_CHILD"
+
+
+def start(jobs: dict[str, int]) -> None:
+    """Sets `TF_CONFIG`, unless a real cluster has.
+
+    This process becomes the first task of the first job, and starts the same command for each of
+    the others. They end when it does, and it ends if one of them fails.
+    """
+    if _IS_CHILD in os.environ:
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if "TF_CONFIG" in os.environ:
+        return
+    with contextlib.ExitStack() as held:  # All at once, so that the ports differ.
+        cluster = {job: [free_address(held) for _ in range(size)] for job, size in jobs.items()}
+    os.environ["TF_CONFIG"], *others = (
+        json.dumps({"cluster": cluster, "task": {"type": job, "index": index}})
+        for job, size in jobs.items()
+        for index in range(size)
+    )
+    for config in others:
+        environment = os.environ | {"TF_CONFIG": config, _IS_CHILD: "1"}
+        child = subprocess.Popen(
+            [sys.executable, *sys.argv], env=environment, stdin=subprocess.PIPE
+        )
+        threading.Thread(target=_exit_if_failed, args=[child], daemon=True).start()
+
+
+def free_address(held: contextlib.ExitStack) -> str:
+    """An address on this machine whose port is taken until `held` closes."""
+    listener = held.enter_context(socket.create_server(("localhost", 0)))
+    return f"localhost:{listener.getsockname()[1]}"
+
+
+def _exit_with_parent() -> None:
+    """The pipe closes however the parent ends. A server would otherwise wait for ever."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+def _exit_if_failed(child: subprocess.Popen[bytes]) -> None:
+    """The other tasks would wait for it."""
+    if child.wait():
+        print(f"Error: a task of the cluster ended with code {child.returncode}.", file=sys.stderr)
+        os._exit(1)

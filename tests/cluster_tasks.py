@@ -1,0 +1,130 @@
+"""The programs of `test_clusters.py`. Each joins a cluster for good, so needs its own process."""
+
+import contextlib
+import os
+import socket
+import struct
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import cluster
+import sampled_seq_loss as ssl
+from sampled_seq_loss._merging import merge_on_first_replica
+from tests import test_replicas as replicas
+from tests.models import make_model, numpy_logits, numpy_losses, weights_of
+from tests.support import assert_all_close
+
+# The table takes 25.6 MB, and the rows of a step under 0.01.
+V, H, S, FEW_BYTES = 200_000, 32, 64, 100_000
+
+
+def bytes_received():
+    """By this process's TCP sockets, from Linux's `tcp_info`."""
+    total = 0
+    for number in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{number}").startswith("socket:"):
+                with socket.fromfd(number, socket.AF_INET, socket.SOCK_STREAM) as copy:
+                    info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+                total += struct.unpack_from("Q", info, 128)[0]
+    return total
+
+
+def traffic_of(call):
+    call()  # The first sends programs too.
+    before = bytes_received()
+    call()
+    return bytes_received() - before
+
+
+def workers():
+    x, y = replicas.X, replicas.Y
+    cluster.start({"worker": 2})
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    assert strategy.num_replicas_in_sync == 2
+    expected = replicas.after_one_large_batch(keras.optimizers.Adam(0.1), 2)
+    with strategy.scope():
+        model = make_model(tied=True, sampler=replicas.fixed_draw)
+        model.compile(keras.optimizers.Adam(0.1), metrics=[ssl.Perplexity()])
+    history = model.fit(x, y, validation_data=(x, y), epochs=2, shuffle=False, verbose=0).history
+    assert_all_close(weights_of(model), expected, 1e-5)
+    exact = numpy_losses(numpy_logits(model, x), y)[y > 0].mean()
+    assert history["val_perplexity"][-1] == pytest.approx(np.exp(exact), rel=1e-5)
+
+    with strategy.scope():
+        head, optimizer = ssl.SampledSoftmax(V, S), keras.optimizers.SGD()
+        head.build([None, H])
+        optimizer.build(head.trainable_variables)
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = head.loss([[1, V - 1]], tf.ones([1, 2, H]))
+        gradients = ssl.merge_rows(tape.gradient(loss, head.trainable_variables))
+        optimizer.apply(gradients, head.trainable_variables)
+        return tf.distribute.get_replica_context().all_gather(loss[None], 0)
+
+    run = tf.function(lambda: strategy.run(step))
+    assert 0 < traffic_of(run) < FEW_BYTES
+    first, second = run().numpy()
+    assert first != second  # Each has its own negatives.
+
+    # Only the second worker overflows, and both must learn of it.
+    own = np.inf if strategy.cluster_resolver.task_id else 1.0
+    merged = strategy.run(lambda: merge_on_first_replica([tf.constant([own])]))
+    assert not np.isfinite(merged).any()
+    strategy.reduce("SUM", strategy.run(lambda: tf.constant(1)), None)  # Both got this far.
+
+
+def servers():
+    with contextlib.ExitStack() as held:
+        sizes = {"worker": 1, "ps": 2}
+        jobs = {job: [cluster.free_address(held) for _ in range(n)] for job, n in sizes.items()}
+    spec = tf.train.ClusterSpec(jobs)
+    running = [
+        tf.distribute.Server(spec, job, i, "grpc") for job in jobs for i in range(sizes[job])
+    ]
+    strategy = tf.distribute.ParameterServerStrategy(
+        tf.distribute.cluster_resolver.SimpleClusterResolver(spec, rpc_layer="grpc"),
+        tf.distribute.experimental.partitioners.FixedShardsPartitioner(2),
+    )
+    coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+    with strategy.scope():
+        head = ssl.SampledSoftmax(V, S, sampler=ssl.UniformSampler(), seed=3)
+        head.build([None, H])
+        shards = [part for whole in head.trainable_variables for part in whole.value.variables]
+        optimizer = keras.optimizers.SGD(0.5)
+        optimizer.build(shards)
+    assert len({shard.device for shard in shards[:2]}) == len(running) - 1 == 2
+    labels, hidden = [[1, V - 1, 1]], np.random.default_rng(0).normal(size=[1, 3, H]).astype("f")
+    table, bias = (tf.Variable(whole.numpy()) for whole in head.trainable_variables)
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = head.loss(labels, hidden)
+        optimizer.apply(tape.gradient(loss, shards), shards)
+
+    train = tf.function(lambda: strategy.run(step))
+    evaluate = tf.function(lambda: head.loss(labels, hidden, training=False))
+    assert 0 < traffic_of(lambda: coordinator.schedule(train).fetch()) < FEW_BYTES
+    assert traffic_of(lambda: coordinator.schedule(evaluate).fetch()) > V * H * 4
+
+    for number in range(2):
+        with tf.GradientTape() as tape:
+            options = {"num_sampled": S, "sampler": ssl.UniformSampler(), "seed": [3, number]}
+            loss = ssl.sampled_softmax_loss(labels, hidden, table, bias, **options)
+        keras.optimizers.SGD(0.5).apply(tape.gradient(loss, [table, bias]), [table, bias])
+    assert_all_close([v.numpy() for v in head.trainable_variables], [table, bias], 1e-5)
+    exact = ssl.full_softmax_loss(labels, hidden, table, bias)
+    assert coordinator.schedule(evaluate).fetch() == pytest.approx(float(exact), rel=1e-5)
+
+    with strategy.scope(), pytest.raises(NotImplementedError, match="ClusterCoordinator"):
+        ssl.SequenceModel(keras.layers.Identity(), head).fit(hidden, labels)
+
+
+if __name__ == "__main__":
+    {"workers": workers, "servers": servers}[sys.argv[1]]()
+    print("passed", flush=True)

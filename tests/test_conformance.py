@@ -1,0 +1,196 @@
+"""Every public name, in every way of running it, against its own eager float64 result.
+
+The other test files tie the eager results to independent references.
+"""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import sampled_seq_loss as ssl
+from sampled_seq_loss import _seeds, compat
+from tests.support import SEED, make_batch, mirrored, run
+
+# Every number here is exact in half precision, so that only the arithmetic differs.
+BATCH = make_batch(lengths=(4, 1, 3))
+HIDDEN, TABLE, BIAS = (np.round(x * 8) / 8 for x in BATCH.inputs[1:])
+WEIGHTS = np.round(BATCH.weights * 2) / 2
+
+
+def seed():
+    """Undoes the replica's part in the seed, so that each draws what one device draws."""
+    replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+    return SEED - tf.cast(replica, tf.int64) * _seeds._REPLICA_STRIDE
+
+
+class Case(tf.Module):
+    """Holds the variables of one use of a public name."""
+
+    def __init__(self, name, dtype):
+        self.table, self.bias = (tf.Variable(tf.cast(x, dtype)) for x in (TABLE, BIAS))
+        self.use = CASES[name](self)
+
+    def logits(self, hidden):
+        return tf.gather(hidden, [0, 1, 2] * 4, axis=2) + self.bias
+
+    def head(self):
+        policy = self.table.dtype.name
+        head = ssl.SampledSoftmax(12, 5, dtype=policy)
+        head.build([None, 3])
+        head.embeddings.assign(self.table)
+        head.bias.assign(self.bias)
+        self.tracked = [variable.value for variable in head.variables]
+        return head
+
+
+def loss(function, **options):
+    def make(case):
+        def use(labels, hidden, weights):
+            seeded = {"seed": seed()} if "num_sampled" in options else {}
+            arguments = labels, hidden, case.table, case.bias
+            return function(*arguments, weights=weights, **options, **seeded)
+
+        return use
+
+    return make
+
+
+def sampled_with(sampler):
+    return loss(ssl.sampled_softmax_loss, num_sampled=5, sampler=sampler)
+
+
+def forwarding_sampler(request):
+    fields = {name: getattr(request, name) for name in ("num_sampled", "vocab_size", "labels")}
+    return ssl.UniformSampler()(ssl.SampleRequest(**fields, seed=request.seed + 1))
+
+
+def merge_rows(case):
+    def use(labels, hidden, weights):
+        rows = tf.reshape(hidden, [-1, 3])
+        slices = tf.IndexedSlices(rows, tf.reshape(labels, [-1]), tf.constant([12, 3]))
+        merged = ssl.merge_rows(slices, across_replicas=False)
+        return tf.reduce_sum(tf.square(tf.cast(merged.values, tf.float64)))
+
+    return use
+
+
+def layer(case):
+    head = case.head()
+
+    def use(labels, hidden, weights):
+        sampled = head.loss(labels, hidden, weights=weights, seed=seed())
+        return sampled + tf.reduce_mean(head(hidden))
+
+    return use
+
+
+def model(case):
+    policy = case.table.dtype.name
+    body = keras.Sequential([keras.Input([None, 3], dtype=policy), keras.layers.ReLU(dtype=policy)])
+    built = ssl.SequenceModel(body, case.head(), dtype=policy)
+    return lambda labels, hidden, weights: built(hidden)
+
+
+def perplexity(case):
+    metric = ssl.Perplexity()
+    case.tracked = [variable.value for variable in metric.variables]
+    return lambda labels, hidden, weights: metric(labels, case.logits(hidden), weights)
+
+
+def sequence_loss_class(case):
+    per_sequence = compat.SequenceLoss(sum_over_batch=False)
+    return lambda labels, hidden, weights: per_sequence(labels, case.logits(hidden), weights)
+
+
+def sampled_loss_function(case):
+    def use(labels, hidden, weights):
+        function = compat.sampled_loss_function(case.table, case.bias, 5, seed=seed())
+        return function(labels=tf.reshape(labels, [-1]), logits=tf.reshape(hidden, [-1, 3]))
+
+    return use
+
+
+CASES = {
+    "LogUniformSampler": sampled_with(ssl.LogUniformSampler()),
+    "UniformSampler": sampled_with(ssl.UniformSampler()),
+    "UnigramSampler": sampled_with(ssl.UnigramSampler(np.arange(12))),
+    "SampleRequest": sampled_with(forwarding_sampler),
+    "sampled_softmax_loss": loss(ssl.sampled_softmax_loss, num_sampled=5, negatives="sequence"),
+    "full_softmax_loss": loss(ssl.full_softmax_loss),
+    "token_log_probs": loss(ssl.token_log_probs),
+    "merge_rows": merge_rows,
+    "SampledSoftmax": layer,
+    "SequenceModel": model,
+    "Perplexity": perplexity,
+    "compat.sparse_softmax_cross_entropy": lambda case: (
+        lambda y, hidden, w: compat.sparse_softmax_cross_entropy(y, case.logits(hidden), w)
+    ),
+    "compat.sequence_loss": lambda case: (
+        lambda y, hidden, w: compat.sequence_loss(case.logits(hidden), y, w)
+    ),
+    "compat.SequenceLoss": sequence_loss_class,
+    "compat.sampled_loss_function": sampled_loss_function,
+}
+TOLERANCES = {"float64": 1e-6, "float32": 1e-5, "float16": 0.004, "bfloat16": 0.03}
+
+
+def inputs(dtype):
+    return tf.constant(BATCH.labels), tf.cast(HIDDEN, dtype), tf.cast(WEIGHTS, dtype)
+
+
+def result_and_slope(use, labels, hidden, weights):
+    """The result, and the gradient of the hidden states if it has one."""
+    with tf.GradientTape() as tape:
+        tape.watch(hidden)
+        result = use(labels, hidden, weights)
+    return result, tape.gradient(result, hidden, unconnected_gradients="zero")
+
+
+@functools.cache
+def expected(name):
+    return result_and_slope(Case(name, "float64").use, *inputs("float64"))
+
+
+def check(name, results, dtype="float32"):
+    for one, other in zip(results, expected(name), strict=False):
+        assert one.shape == other.shape
+        error = np.linalg.norm(tf.cast(one, tf.float64) - tf.cast(other, tf.float64))
+        assert error <= TOLERANCES[dtype] * np.linalg.norm(other)
+
+
+def test_no_public_name_is_missing():
+    names = {*ssl.__all__, *(f"compat.{name}" for name in compat.__all__)} - {"compat"}
+    assert set(CASES) == names
+    assert {name for name in vars(ssl) if not name.startswith("_")} == set(ssl.__all__)
+
+
+@pytest.mark.parametrize("name", CASES)
+class TestEveryName:
+    @pytest.mark.parametrize("dtype", TOLERANCES)
+    def test_eager_in_each_float_type(self, name, dtype):
+        assert np.abs(expected(name)[0]).sum() > 0
+        check(name, result_and_slope(Case(name, dtype).use, *inputs(dtype)), dtype)
+
+    @pytest.mark.parametrize("mode", ["graph", "xla"])
+    def test_traced_with_unknown_shapes(self, name, mode):
+        step = functools.partial(result_and_slope, Case(name, "float32").use)
+        check(name, run(mode, step, *inputs("float32")))
+
+    def test_saved_model(self, name, tmp_path):
+        case, arguments = Case(name, "float32"), inputs("float32")
+        signature = [tf.TensorSpec([None, None, *x.shape[2:]], x.dtype) for x in arguments]
+        case.serve = tf.function(case.use, signature, autograph=False)
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        tf.saved_model.save(case, tmp_path, signatures={}, options=options)
+        loaded = tf.saved_model.load(tmp_path)
+        check(name, [loaded.serve(*arguments)])
+
+    def test_on_each_replica_of_a_strategy(self, name):
+        with mirrored().scope():
+            case = Case(name, "float32")
+        results = mirrored().run(result_and_slope, [case.use, *inputs("float32")])
+        for local in mirrored().experimental_local_results(results):
+            check(name, local)
