@@ -27,6 +27,7 @@ wheel-check: $(VENV)/installed
 benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/speed.py
 	$(VENV)/bin/python benchmarks/memory.py
+	$(VENV)/bin/python benchmarks/keras_fit.py
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import harness
+import keras_fit
 import speed
 
 
@@ -26,3 +27,13 @@ def test_the_contenders_agree():
         # Sampled losses have other values, but move the hidden states the same way.
         slope = np.ravel(problem.step(sampled)()[1][0])
         assert np.corrcoef(slope, np.ravel(gradients[0]))[0, 1] > 0.8
+
+
+def test_fit_and_the_custom_loop_take_the_same_steps():
+    problem = harness.make_problem(8, hidden_size=8, vocab_size=3000)
+    one, other = (
+        make(problem, "sgd", 2)().numpy() - problem.table.numpy()
+        for make in (keras_fit.through_fit, keras_fit.through_a_loop)
+    )
+    assert np.abs(one).max() > 1e-4
+    np.testing.assert_allclose(one, other, atol=1e-7)

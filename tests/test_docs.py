@@ -3,8 +3,10 @@ import re
 import runpy
 
 import pytest
+import tensorflow as tf
 
 import sampled_seq_loss
+from tests.support import mirrored
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -14,15 +16,28 @@ SNIPPETS = {
 
 
 @pytest.mark.parametrize("page", sorted(name for name, snippets in SNIPPETS.items() if snippets))
-def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
+def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     # AutoGraph needs the source in a file.
     script = tmp_path / "snippets.py"
     script.write_text("\n".join(SNIPPETS[page]))
+    # A process has room for one strategy; see `mirrored`.
+    strategy = mirrored()
+    monkeypatch.setattr(tf.distribute, "MirroredStrategy", lambda: strategy)
     names = runpy.run_path(str(script))
     assert 0 < float(names.get("loss", names.get("exact"))) < 100
 
 
-@pytest.mark.parametrize("name", sampled_seq_loss.__all__)
+PUBLIC = {
+    name: getattr(module, name)
+    for module in (sampled_seq_loss, sampled_seq_loss.compat)
+    for name in module.__all__
+    if name != "compat"
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
 def test_every_public_name_is_documented(name):
-    assert f"`{name}" in PAGES["reference.md"] + PAGES["sampling.md"]
-    assert ">>>" in getattr(sampled_seq_loss, name).__doc__
+    pages = "reference.md", "sampling.md", "keras.md", "compat.md"
+    assert any(f"`{name}" in PAGES[page] for page in pages)
+    assert ">>>" in PUBLIC[name].__doc__

@@ -58,3 +58,15 @@ def test_a_partitioned_variable_in_a_session():
         session.run(v1.global_variables_initializer())
         assert session.run(ssl.full_softmax_loss(*inputs)) == pytest.approx(np.log(10))
         assert np.log(3) <= session.run(sampled) <= np.log(5) + 1e-6
+
+
+def test_layers_of_is_depth_first_and_lists_a_shared_layer_once():
+    first, shared, last = (keras.layers.Identity() for _ in range(3))
+    inner = keras.Sequential([first, shared])
+    outer = keras.Sequential([inner, last, shared])
+    assert _internals.layers_of(outer) == [outer, inner, first, shared, last]
+
+
+@pytest.mark.parametrize("name", ["_default_save_signature", "_maybe_symbolic_build"])
+def test_keras_still_has_the_hooks_that_the_model_replaces(name):
+    assert name in vars(_internals.ModelHooks) and hasattr(keras.Model, name)

@@ -124,7 +124,7 @@ def test_added_losses_and_frozen_layers():
 
     model, twin = make(), make()
     model.compile(keras.optimizers.SGD(1.0), **EAGER)
-    losses = [model.train_on_batch(X, Y) for _ in range(2)]
+    losses = model.fit(X, Y, epochs=2, verbose=0).history["loss"]
     expected = [dense_step(twin, keras.optimizers.SGD(1.0), X, Y) for _ in range(2)]
     assert_all_close([*losses, *weights_of(model)], [*expected, *weights_of(twin)], 1e-5)
 

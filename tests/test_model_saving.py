@@ -35,8 +35,8 @@ np.savez(folder + "/result.npz", served, *saving.go_on(model))
 
 def go_on(model):
     """What depends on the sampler, its seed, the tie, the metrics and the optimiser's state."""
-    losses = [model.train_on_batch(PAIRS, Y) for _ in range(2)]
-    return [losses, model.test_on_batch(PAIRS, Y), *model.get_weights()]
+    losses = model.fit(PAIRS, Y, epochs=2, shuffle=False, verbose=0).history["loss"]
+    return [losses, model.evaluate(PAIRS, Y, verbose=0), *model.get_weights()]
 
 
 def test_a_new_process_serves_without_the_package_and_resumes_training(tmp_path):
