@@ -85,6 +85,11 @@ def compare(pair: Sequence[Callable[[], Any]], rounds: int) -> tuple[float, ...]
             if on_gpu:
                 tf.test.experimental.sync_devices()
             record.append((time.perf_counter() - start) * 1000)
+    return medians(*times)
+
+
+def medians(*times: list[float]) -> tuple[float, ...]:
+    """The result of `compare`, from the two contenders' times in each round."""
     first_ms, second_ms = (record[1:] for record in times)  # The first round warms up.
     ratios = [a / b for a, b in zip(first_ms, second_ms, strict=True)]
     return tuple(statistics.median(values) for values in (first_ms, second_ms, ratios))

@@ -1,17 +1,18 @@
 """Times a step through `fit` against the same step in a custom loop."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from absl import app, flags
 
 import harness
 import sampled_seq_loss
 
-ROUNDS = flags.DEFINE_integer("rounds", 9, "Turns that each side takes.", lower_bound=1)
-STEPS = flags.DEFINE_integer("steps", 40, "Steps in a turn: one call of `fit`.", lower_bound=1)
+STEPS = flags.DEFINE_integer("steps", 200, "Timed steps of each side.", lower_bound=1)
 
 NUM_SAMPLED = 1024
 
@@ -26,22 +27,25 @@ def make_model(problem: harness.Problem) -> sampled_seq_loss.SequenceModel:
     return model
 
 
-def through_fit(problem: harness.Problem, optimizer: str, steps: int) -> Callable[[], Any]:
-    """A function that takes `steps` steps and returns the table."""
+def fit(
+    problem: harness.Problem, optimizer: str, steps: int, after_step: Callable[[], Any]
+) -> keras.Variable:
+    """Trains with one call of `fit`, and returns the table."""
     model = make_model(problem)
     model.compile(optimizer, metrics=[sampled_seq_loss.Perplexity()], jit_compile=False)
     batch = problem.hidden, problem.labels, problem.weights
+
+    class AfterStep(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+            after_step()
+
     batches = tf.data.Dataset.from_tensors(batch).repeat(steps)
-
-    def run() -> Any:
-        model.fit(batches, shuffle=False, verbose=0)
-        return model.head.embeddings
-
-    return run
+    model.fit(batches, shuffle=False, verbose=0, callbacks=[AfterStep()])
+    return model.head.embeddings
 
 
-def through_a_loop(problem: harness.Problem, optimizer: str, steps: int) -> Callable[[], Any]:
-    """The same with the bare function: no layer, no dataset and no logs."""
+def custom_step(problem: harness.Problem, optimizer: str) -> Callable[[], keras.Variable]:
+    """The same step with the bare function: no layer, no dataset and no logs. Returns the table."""
     variables = [keras.Variable(x.numpy()) for x in (problem.table, problem.bias)]
     update = keras.optimizers.get(optimizer)
     update.build(variables)
@@ -61,24 +65,34 @@ def through_a_loop(problem: harness.Problem, optimizer: str, steps: int) -> Call
         update.apply(tape.gradient(loss, variables), variables)
         return loss
 
-    def run() -> Any:
-        for _ in range(steps):
-            step(problem.labels, problem.hidden, problem.weights)
+    def run() -> keras.Variable:
+        float(step(problem.labels, problem.hidden, problem.weights))  # Waits for a GPU too.
         return variables[0]
 
     return run
 
 
+def compare(problem: harness.Problem, optimizer: str) -> tuple[float, ...]:
+    """A custom step runs between the steps of `fit`, and all other time counts for `fit`."""
+    step, marks = custom_step(problem, optimizer), [time.perf_counter()]
+
+    def take_turn() -> None:
+        marks.append(time.perf_counter())
+        step()
+        marks.append(time.perf_counter())
+
+    fit(problem, optimizer, STEPS.value + 1, take_turn)
+    milliseconds = (np.diff(marks) * 1000).tolist()
+    return harness.medians(milliseconds[0::2], milliseconds[1::2])
+
+
 def main(_: list[str]) -> None:
-    problem, steps = harness.make_problem(), STEPS.value
+    problem = harness.make_problem()
     print(f"{harness.describe_machine()}; Keras {keras.__version__}")
-    print(f"A step through fit / in a custom loop; medians over turns of {steps} steps.")
+    print("A step through fit / in a custom loop; medians.")
     for optimizer in ("sgd", "adam"):
-        pair = [make(problem, optimizer, steps) for make in (through_fit, through_a_loop)]
-        fit, loop, ratio = harness.compare(pair, ROUNDS.value)
-        print(
-            f"{optimizer:6}{fit / steps:9.1f} ms /{loop / steps:8.1f} ms {ratio:8.2f}x", flush=True
-        )
+        first, second, ratio = compare(problem, optimizer)
+        print(f"{optimizer:6}{first:9.1f} ms /{second:8.1f} ms {ratio:8.2f}x", flush=True)
 
 
 if __name__ == "__main__":

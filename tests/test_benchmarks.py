@@ -31,9 +31,8 @@ def test_the_contenders_agree():
 
 def test_fit_and_the_custom_loop_take_the_same_steps():
     problem = harness.make_problem(8, hidden_size=8, vocab_size=3000)
-    one, other = (
-        make(problem, "sgd", 2)().numpy() - problem.table.numpy()
-        for make in (keras_fit.through_fit, keras_fit.through_a_loop)
-    )
+    step, tables = keras_fit.custom_step(problem, "sgd"), []
+    tables.append(keras_fit.fit(problem, "sgd", 2, lambda: tables.append(step())))
+    one, other = (table.numpy() - problem.table.numpy() for table in tables[-2:])
     assert np.abs(one).max() > 1e-4
     np.testing.assert_allclose(one, other, atol=1e-7)
