@@ -4,6 +4,10 @@ VENV ?= .venv
 OLDEST_VENV ?= .venv-oldest
 # The oldest TensorFlow and Keras that setup.cfg allows. They need Python 3.10 to 3.12.
 OLDEST := 'tensorflow==2.16.*' 'keras==3.10.*'
+# What `test-oldest` runs: where the library meets Keras, private APIs, and every way of running.
+OLDEST_TESTS ?= tests/test_conformance.py tests/test_internals.py tests/test_model_saving.py \
+	tests/test_model.py tests/test_replicas.py
+PYTEST := -m pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-oldest lint wheel-check benchmark
 
@@ -11,10 +15,10 @@ demo: $(VENV)/installed
 	$(VENV)/bin/python examples/language_model.py
 
 test: $(VENV)/installed
-	$(VENV)/bin/python -m pytest -q -n 2
+	$(VENV)/bin/python $(PYTEST)
 
 test-oldest: $(OLDEST_VENV)/installed
-	$(OLDEST_VENV)/bin/python -m pytest -q -n 2
+	$(OLDEST_VENV)/bin/python $(PYTEST) $(OLDEST_TESTS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

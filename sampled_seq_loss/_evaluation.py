@@ -1,5 +1,6 @@
 """Keras metrics on the real tokens, without the logits of a whole batch."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from sampled_seq_loss._checks import poison
-from sampled_seq_loss._internals import in_xla
+from sampled_seq_loss._internals import as_compiled, in_xla
 from sampled_seq_loss._packing import Tokens
 from sampled_seq_loss._padding import is_ignored
 from sampled_seq_loss._perplexity import Perplexity
@@ -15,12 +16,13 @@ from sampled_seq_loss._perplexity import Perplexity
 # Metrics get whole rows of about this many logits at a time. Each chunk reads the whole table,
 # so there is a least number of rows too.
 _CHUNK_LOGITS, _MIN_TOKENS = 2**23, 32
-# These would compare ids with logits, and give a number that means nothing.
-_FOR_ONE_HOT_LABELS = (
-    keras.metrics.Accuracy,
-    keras.metrics.CategoricalAccuracy,
-    keras.metrics.CategoricalCrossentropy,
-    keras.metrics.TopKCategoricalAccuracy,
+# Keras's other metrics would compare ids with logits, and give a number that means nothing.
+_FOR_IDS_AND_LOGITS = (
+    keras.metrics.SparseCategoricalAccuracy,
+    keras.metrics.SparseTopKCategoricalAccuracy,
+    keras.metrics.sparse_categorical_accuracy,
+    keras.metrics.sparse_top_k_categorical_accuracy,
+    keras.metrics.MeanMetricWrapper,
 )
 
 
@@ -30,7 +32,6 @@ class TokenMetrics:
     def __init__(self, metrics: Any, weighted_metrics: Any) -> None:
         self._plain = _read_metrics("metrics", metrics)
         self._weighted = _read_metrics("weighted_metrics", weighted_metrics)
-        self.all = [*self._plain, *self._weighted]
         taken = ["loss", *(metric.name for metric in self._plain)]
         for metric in self._weighted:
             if metric.name in taken and metric not in self._plain:
@@ -38,6 +39,7 @@ class TokenMetrics:
             taken.append(metric.name)
         if len(set(taken)) < len(taken):
             raise ValueError(f"Each metric must have its own `name`. Received: {taken[1:]}.")
+        self.for_keras = as_compiled([*self._plain, *self._weighted])
 
     def get_config(self) -> dict[str, Any]:
         """The arguments of `compile` that make these metrics again."""
@@ -101,15 +103,20 @@ def _read_metric(name: str, identifier: Any) -> keras.metrics.Metric:
     if identifier in ("accuracy", "acc"):
         return keras.metrics.SparseCategoricalAccuracy(identifier)
     metric = Perplexity() if identifier == "perplexity" else keras.metrics.get(identifier)
-    if not isinstance(metric, keras.metrics.Metric):
-        label = identifier if isinstance(identifier, str) else getattr(metric, "__name__", None)
-        return keras.metrics.MeanMetricWrapper(metric, name=label)
-    wants_probabilities = isinstance(
-        metric, keras.metrics.SparseCategoricalCrossentropy
-    ) and not metric.get_config().get("from_logits")
-    if wants_probabilities or isinstance(metric, _FOR_ONE_HOT_LABELS):
+    if not _takes_ids_and_logits(metric):
         raise ValueError(
-            f"Each of `{name}` gets ids and logits, so it must be of the Sparse kind, and have "
-            f"from_logits=True if it takes that. Received: {metric!r}."
+            f"Each of `{name}` gets ids and logits. Of Keras's own, that suits the sparse "
+            "accuracies, and keras.metrics.SparseCategoricalCrossentropy(from_logits=True). "
+            f"Received: {identifier!r}."
         )
-    return metric
+    if isinstance(metric, keras.metrics.Metric):
+        return metric
+    label = identifier if isinstance(identifier, str) else getattr(metric, "__name__", None)
+    return keras.metrics.MeanMetricWrapper(metric, name=label)
+
+
+def _takes_ids_and_logits(metric: Any) -> bool:
+    if type(metric) is keras.metrics.SparseCategoricalCrossentropy:
+        return bool(metric.get_config()["from_logits"])
+    kind = metric if inspect.isfunction(metric) else type(metric)
+    return kind in _FOR_IDS_AND_LOGITS or not kind.__module__.startswith("keras.")

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.trainers.compile_utils import CompileMetrics
 from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
 from tensorflow.python.ops.variables import PartitionedVariable
 
@@ -17,6 +18,25 @@ def in_xla() -> bool:
 def keras_mask(tensor: Any) -> Any:
     """The mask that a Keras layer attached to its output, or None."""
     return getattr(tensor, "_keras_mask", None)
+
+
+def is_keras_softmax(tensor: Any) -> bool:
+    """Whether `tensor` comes straight from a Keras softmax or sigmoid."""
+    return hasattr(tensor, "_keras_logits")
+
+
+def lower_is_better(metric: keras.Metric) -> None:
+    """Tells the callbacks that monitor `metric` which way is an improvement."""
+    metric._direction = "down"
+
+
+def as_compiled(metrics: list[keras.Metric]) -> list[keras.Metric]:
+    """`metrics` in the container where those callbacks look for them."""
+    if not metrics:
+        return []
+    container = CompileMetrics(metrics, None)
+    container.build(tf.zeros([]), tf.zeros([]))
+    return [container]
 
 
 def unwrap_variable(value: Any) -> Any:

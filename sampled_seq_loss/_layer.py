@@ -267,7 +267,7 @@ class SampledSoftmax(keras.layers.Layer):
             raise ValueError(f"`to_dense` needs similarity='dot'. Received: {self.similarity!r}.")
         kernel = keras.ops.convert_to_numpy(self.embeddings).T / self.temperature
         use_bias = self.use_bias or self.exclude is not None
-        dense = keras.layers.Dense(self.vocab_size, use_bias=use_bias, dtype=self.dtype_policy)
+        dense = keras.layers.Dense(self.vocab_size, use_bias=use_bias, dtype=self.variable_dtype)
         dense.build((None, len(kernel)))
         bias = self(tf.zeros([1, len(kernel)], self.variable_dtype)).numpy()[0]
         dense.set_weights([kernel, bias] if use_bias else [kernel])
@@ -280,6 +280,13 @@ class SampledSoftmax(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SampledSoftmax":
+        # Only a `.keras` file says that two configs are one layer.
+        if isinstance(config["tie_to"], dict) and "shared_object_id" not in config["tie_to"]:
+            raise ValueError(
+                "A tied SampledSoftmax cannot be made from its config alone, as clone_model does: "
+                "its `tie_to` would be a new embedding. Use a SequenceModel, or save and load. "
+                f"Received: the config of {config['name']!r}."
+            )
         return cls(**config | {name: restore(config[name]) for name in _OBJECTS})
 
 

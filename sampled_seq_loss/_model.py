@@ -72,8 +72,9 @@ class SequenceModel(ModelHooks, keras.Model):
         self._untracked = types.SimpleNamespace(
             inputs=None, any_length=declared_inputs(body) is None, metrics=TokenMetrics(None, None)
         )
-        if declared_inputs(body) is not None:
-            self._build_for(declared_inputs(body))
+        # A built model takes no more layers or metrics, which a subclass may be about to add.
+        if declared_inputs(body) is not None and type(self) is SequenceModel:
+            self.build(None)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = pad_ragged(inputs, self.body)
@@ -82,7 +83,8 @@ class SequenceModel(ModelHooks, keras.Model):
         return super().__call__(inputs, *args, **kwargs)
 
     def _build_for(self, inputs: Any) -> None:
-        self._untracked.inputs = symbolic(pad_ragged(inputs, self.body))
+        stateful = any(getattr(layer, "stateful", False) for layer in layers_of(self.body))
+        self._untracked.inputs = symbolic(pad_ragged(inputs, self.body), keep_batch_size=stateful)
         with tf.init_scope():
             self.build(None)
 
@@ -90,7 +92,9 @@ class SequenceModel(ModelHooks, keras.Model):
         """Creates the variables. If the body has no `keras.Input`, shapes are those of ids."""
         if self.built:
             return
-        if self._untracked.inputs is None:
+        if not self._untracked.any_length:
+            self._untracked.inputs = symbolic(declared_inputs(self.body))
+        elif self._untracked.inputs is None:
             self._untracked.inputs = keras.tree.map_shape_structure(
                 lambda shape: keras.KerasTensor(shape, "int32"), input_shape
             )
@@ -133,7 +137,7 @@ class SequenceModel(ModelHooks, keras.Model):
 
     @property
     def metrics(self) -> list[keras.metrics.Metric]:
-        return [*super().metrics, *self._untracked.metrics.all]
+        return [*super().metrics, *self._untracked.metrics.for_keras]
 
     def fit(self, *args: Any, class_weight: None = None, **kwargs: Any) -> Any:
         """As for `keras.Model`, without `class_weight`."""
@@ -173,10 +177,11 @@ class SequenceModel(ModelHooks, keras.Model):
                 f"sample_weight). Received: {type(y).__name__}."
             )
         hidden = self(x, training=training, logits=False)
-        if sample_weight is None and self.head.ignore_class is None and not is_ragged(y):
-            _warn_of_lost_mask(self.body, hidden)
         with reworded(_WORDING):
             weights = from_sample_weight(sample_weight)
+            by_step = weights is not None and weights.shape[1:].as_list() not in ([], [1])
+            if not by_step and self.head.ignore_class is None and not is_ragged(y):
+                _warn_of_lost_mask(self.body, hidden)
             losses, tokens = self.head.loss(
                 y, hidden, training=training, weights=weights, reduction=UNREDUCED
             )
@@ -225,9 +230,9 @@ class SequenceModel(ModelHooks, keras.Model):
         if tie is not None:
             config["head"]["config"]["tie_to"] = _embeddings_of(body)[tie]
         model = cls(body, restore(config.pop("head")), **config)
-        if any_length and inputs is not None:
+        if inputs is not None:
             # A loaded Sequential declares the length that it first saw, and floats.
-            model._untracked.any_length = True
+            model._untracked.any_length = any_length
             model._build_for(inputs)
         return model
 

@@ -29,15 +29,17 @@ def pad_ragged(inputs: Any, body: keras.Layer) -> Any:
     return keras.tree.map_structure(pad, inputs)
 
 
-def symbolic(inputs: Any) -> Any:
-    """A new `KerasTensor` for each input, with an unknown batch size."""
+def symbolic(inputs: Any, keep_batch_size: bool = False) -> Any:
+    """A new `KerasTensor` for each input, by default without the batch size of real data."""
 
     def describe(x: Any) -> Any:
         if x is None:
             return None
         x = x if hasattr(x, "dtype") else tf.convert_to_tensor(x)
         ragged = is_ragged(x) or getattr(x, "ragged", False)
-        return keras.KerasTensor((None, *tuple(x.shape)[1:]), x.dtype, ragged=ragged)
+        rows, *rest = x.shape
+        rows = rows if keep_batch_size or isinstance(x, keras.KerasTensor) else None
+        return keras.KerasTensor((rows, *rest), x.dtype, ragged=ragged)
 
     return keras.tree.map_structure(describe, inputs)
 
@@ -49,7 +51,7 @@ def serving_signature(inputs: Any, any_length: bool) -> list[Any]:
     """
 
     def describe(x: keras.KerasTensor) -> tf.TypeSpec:
-        shape = [None, *x.shape[1:]]
+        shape = list(x.shape)
         if any_length and len(shape) > (2 if "float" in x.dtype else 1):
             shape[1] = None
         if x.ragged:

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from sampled_seq_loss._checks import reworded
+from sampled_seq_loss._internals import is_keras_softmax, lower_is_better
 from sampled_seq_loss._keras_objects import require_tensorflow_backend, serializable
 from sampled_seq_loss._logits import logit_losses
 from sampled_seq_loss._losses import without_autograph
@@ -51,6 +52,7 @@ class Perplexity(keras.metrics.Metric):
         require_tensorflow_backend("Perplexity")
         check_ignore_class(ignore_class)
         super().__init__(name=name, dtype=dtype)
+        lower_is_better(self)
         self.ignore_class, self.from_logits = ignore_class, from_logits
         self._total, self._count = (
             self.add_variable((), "zeros", self.dtype, name=name) for name in ("total", "count")
@@ -59,6 +61,11 @@ class Perplexity(keras.metrics.Metric):
     @without_autograph
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         """Adds a batch. A Keras mask on `y_pred` marks padding, as does a weight of zero."""
+        if self.from_logits and is_keras_softmax(y_pred):
+            raise ValueError(
+                "`y_pred` must be logits, unless `from_logits` is False. Received: the output of "
+                "a softmax."
+            )
         with reworded(_WORDING):
             losses, tokens = logit_losses(
                 y_true,

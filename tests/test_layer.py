@@ -92,6 +92,8 @@ def test_a_tied_layer_in_a_functional_model_reloads_tied(tmp_path):
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert loaded.get_layer("head").tie_to is loaded.get_layer(embed.name)
     np.testing.assert_array_equal(loaded(BATCH.labels), model(BATCH.labels))
+    with pytest.raises((TypeError, ValueError), match="would be a new embedding"):
+        keras.models.clone_model(model)
 
 
 def test_a_tied_table_belongs_to_the_embedding():
@@ -117,7 +119,7 @@ def test_from_and_to_dense(use_bias):
     assert_all_close([head(BATCH.hidden), head.to_dense()(BATCH.hidden)], [logits] * 2, 1e-6)
     assert_all_close(head.to_dense().get_weights(), dense.get_weights(), 0)
 
-    head = make_head(use_bias=use_bias, temperature=0.5, exclude=UNUSED)
+    head = make_head(use_bias=use_bias, dtype="mixed_float16", temperature=0.5, exclude=UNUSED)
     assert_all_close([head.to_dense()(BATCH.hidden)], [head(BATCH.hidden)], 1e-5)
 
 

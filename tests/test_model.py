@@ -144,15 +144,16 @@ def test_mask_zero_reaches_the_loss_through_recurrent_layers(make_layer):
 
 
 def test_a_lost_mask_gets_a_warning_unless_padding_is_marked_otherwise():
-    def test(**options):
+    def test(weights=None, **options):
         model = make_model(keras.layers.Reshape([-1, H]), **options)
         model.compile(**EAGER)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            model.test_on_batch(X, Y)
+            model.test_on_batch(X, Y, weights)
         return any("no mask reaches its output" in str(warning.message) for warning in caught)
 
     assert [test(), test(ignore_class=0), test(mask_zero=False)] == [True, False, False]
+    assert [test(np.ones(4)), test(np.sign(X))] == [True, False]
 
 
 def test_one_weight_a_sequence_and_one_label_a_sequence():
@@ -204,7 +205,7 @@ def test_an_encoder_decoder_learns_with_callbacks():
     words = np.arange(2, 10)[:, None]
     x = np.pad(words, [(0, 0), (0, 2)]), np.hstack([words * 0 + 1, words, words * 0])
     data = tf.data.Dataset.from_tensors((x, np.hstack([words, words * 0 + 1, words * 0])))
-    stop = keras.callbacks.EarlyStopping("val_perplexity", min_delta=0.01, patience=2, mode="min")
+    stop = keras.callbacks.EarlyStopping("val_perplexity", min_delta=0.01, patience=2)
     history = model.fit(
         data.repeat(40), validation_data=data, epochs=30, callbacks=[stop], verbose=0
     )
@@ -252,6 +253,28 @@ def test_mixed_precision(policy, mode):
     assert model(X).dtype == tf.float32
 
 
+def test_callbacks_know_which_way_a_metric_improves():
+    model = compiled(metrics=["accuracy", "perplexity"])
+    stops = [keras.callbacks.EarlyStopping(f"val_{name}") for name in ("accuracy", "perplexity")]
+    model.fit(X, Y, validation_data=(X, Y), callbacks=stops, verbose=0)
+    assert [bool(stop.monitor_op(2.0, 1.0)) for stop in stops] == [True, False]
+
+
+def test_a_subclass_may_add_a_metric():
+    class Counting(ssl.SequenceModel):
+        def __init__(self, body, head, **kwargs):
+            super().__init__(body, head, **kwargs)
+            self.rows = keras.metrics.Sum(name="rows")
+
+        def train_step(self, data):
+            self.rows.update_state(tf.shape(data[0])[0])
+            return super().train_step(data)
+
+    model = Counting(make_model().body, ssl.SampledSoftmax(V, 8))
+    model.compile(**EAGER)
+    assert model.fit(X, Y, batch_size=3, verbose=0).history["rows"] == [4]
+
+
 def test_compiling_again_replaces_the_metrics():
     model = make_model()
     model.compile(metrics=["accuracy"], **EAGER)
@@ -284,7 +307,9 @@ def with_body(body, **options):
         (lambda: with_body(keras.layers.GRU(H, return_state=True))(tf.ones([1, 2, 3])), "one out"),
         (lambda: compiled(loss="mse"), "`loss` and `loss_weights` must be None"),
         (lambda: compiled(metrics=["accuracy", "accuracy"]), "its own `name`"),
-        (lambda: compiled(metrics=["categorical_accuracy"]), "Sparse kind"),
+        (lambda: compiled(metrics=["categorical_accuracy"]), "gets ids and logits"),
+        (lambda: compiled(metrics=[keras.metrics.categorical_accuracy]), "gets ids and logits"),
+        (lambda: compiled(metrics=[keras.metrics.sparse_categorical_crossentropy]), "gets ids"),
         (lambda: compiled(metrics=["sparse_categorical_crossentropy"]), "from_logits=True"),
         (lambda: compiled(metrics=[keras.metrics.SparseCategoricalCrossentropy()]), "from_logits"),
         (lambda: compiled().fit(X, verbose=0), "`y` must be one tensor"),

@@ -126,3 +126,15 @@ def test_a_registered_function_is_saved_as_the_sampler(tmp_path):
 
     make_model(sampler=sampler).save(tmp_path / "model.keras")
     assert keras.saving.load_model(tmp_path / "model.keras").head.sampler is sampler
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_stateful_body_keeps_its_batch_size(declared, tmp_path):
+    first = [keras.Input([5], batch_size=4, dtype="int32")] * declared
+    recur = keras.layers.SimpleRNN(H, return_sequences=True, stateful=True)
+    body = keras.Sequential([*first, keras.layers.Embedding(V, H), recur])
+    model = ssl.SequenceModel(body, ssl.SampledSoftmax(V, 8))
+    logits = model(X)
+    recur.reset_state()
+    model.save(tmp_path / "model.keras")
+    assert_all_close([keras.saving.load_model(tmp_path / "model.keras")(X)], [logits], 1e-6)

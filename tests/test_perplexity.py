@@ -44,3 +44,8 @@ def test_in_an_ordinary_model_with_a_mask(from_logits):
 def test_a_bad_label_is_located():
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"`y_true`.*2 at row 0, step 1"):
         ssl.Perplexity()([[0, 2]], logits_with_loss(1, 2))
+
+
+def test_the_output_of_a_softmax_is_not_taken_for_logits():
+    with pytest.raises(ValueError, match="unless `from_logits` is False"):
+        ssl.Perplexity()([[0]], keras.layers.Dense(2, "softmax")(np.ones([1, 1, 2])))
