@@ -29,9 +29,12 @@ def start(jobs: dict[str, int]) -> None:
         for index in range(size)
     )
     for config in others:
-        environment = os.environ | {"TF_CONFIG": config, _IS_CHILD: "1"}
+        quiet = {"TF_CPP_MIN_LOG_LEVEL": "2"}
         child = subprocess.Popen(
-            [sys.executable, *sys.argv], env=environment, stdin=subprocess.PIPE
+            [sys.executable, *sys.argv],
+            env=quiet | os.environ | {"TF_CONFIG": config, _IS_CHILD: "1"},
+            stdin=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for this process alone.
         )
         threading.Thread(target=_exit_if_failed, args=[child], daemon=True).start()
 

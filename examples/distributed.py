@@ -6,6 +6,7 @@ It starts the processes that it needs on this machine. With TF_CONFIG set, it is
 """
 
 import logging
+import sys
 
 import keras
 import numpy as np
@@ -149,4 +150,7 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    app.run(main)
+    try:
+        app.run(main)
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from sampled_seq_loss._checks import as_tensor, poison, refuse
+from sampled_seq_loss._sequences import is_ragged
 
 
 def as_sequences(
@@ -22,7 +23,7 @@ def as_sequences(
     )
     if logits.shape.rank == 0:
         raise ValueError("`logits` must have an axis of classes. Received: a scalar.")
-    if logits.shape.rank == 3 and None not in (labels.shape.rank, weights.shape.rank):
+    if _needs_no_reshaping(labels, logits, weights):
         return labels, logits, named["weights"], lambda grid: grid
 
     # With the 1 at the end, labels and weights may each have a last axis of that size.
@@ -54,3 +55,14 @@ def as_sequences(
         weights,
         lambda losses: tf.ensure_shape(tf.reshape(losses, shape), logits.shape[:-1]),
     )
+
+
+def _needs_no_reshaping(labels: Any, logits: Any, weights: Any) -> bool:
+    """Such input goes to `pack` as it is, where the time axes may differ."""
+    if is_ragged(labels) or is_ragged(logits):
+        return True
+    if (labels.shape.rank, logits.shape.rank) != (2, 3):
+        return False
+    # With one weight for all, nothing is padding, and unequal lengths are a mistake.
+    same_length = labels.shape[1:].is_fully_defined() and labels.shape[1:] == logits.shape[1:2]
+    return weights.shape.rank == 2 or (weights.shape.rank == 0 and same_length)

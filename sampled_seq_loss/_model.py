@@ -18,7 +18,7 @@ from sampled_seq_loss._model_inputs import declared_inputs, pad_ragged, serving_
 from sampled_seq_loss._packing import PADDING_ADVICE, Tokens
 from sampled_seq_loss._padding import from_sample_weight
 from sampled_seq_loss._reduction import UNREDUCED, reduce
-from sampled_seq_loss._replicas import count_replicas, logs_of_all_replicas, share_of_replica
+from sampled_seq_loss._replicas import logs_of_all_replicas, share_of_replica
 from sampled_seq_loss._sequences import is_ragged
 
 _WORDING = {
@@ -190,7 +190,10 @@ class SequenceModel(ModelHooks, keras.Model):
         size = tf.reduce_sum(tokens.weights)
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
         tracker.update_state(mean + added, sample_weight=size)
-        return mean * share_of_replica(size) + added / count_replicas(), losses, tokens
+        if self.losses:
+            # Keras's added terms are means over sequences, or the same on every replica.
+            added *= share_of_replica(tf.cast(tokens.batch_size, mean.dtype))
+        return mean * share_of_replica(size) + added, losses, tokens
 
     def save(self, *args: Any, **kwargs: Any) -> Any:
         """As for `keras.Model`."""

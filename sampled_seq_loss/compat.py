@@ -15,7 +15,7 @@ from sampled_seq_loss._losses import check_sampling, sampled_softmax_loss, witho
 from sampled_seq_loss._packing import PADDING_ADVICE, Tokens
 from sampled_seq_loss._padding import from_sample_weight
 from sampled_seq_loss._reduction import UNREDUCED, legacy_mean, reduce
-from sampled_seq_loss._replicas import share_of_replica
+from sampled_seq_loss._replicas import count_replicas, share_of_replica, sum_over_replicas
 
 __all__ = ["SequenceLoss", "sampled_loss_function", "sequence_loss", "sparse_softmax_cross_entropy"]
 
@@ -23,6 +23,7 @@ _Reduction = tf.compat.v1.losses.Reduction
 _WORDING = {
     PADDING_ADVICE: "If that is padding, give it a weight of 0.",
     "`hidden`": "`logits`",
+    "hidden (": "logits (",
 }
 _FLAGS = (
     "average_across_timesteps",
@@ -59,8 +60,8 @@ def sparse_softmax_cross_entropy(
 ) -> tf.Tensor:
     """`tf.compat.v1.losses.sparse_softmax_cross_entropy`, sampled if it is given `embeddings`.
 
-    Beyond the original, a token of weight zero is inert whatever its label and logits, and the
-    time axes of `[B, T]` labels and their logits may differ by such tokens.
+    Beyond the original, a token of weight zero is inert whatever its label and logits, and with
+    `[B, T]` labels and weights the logits' time axis may differ, as after a dynamic decoder.
 
     Args:
         labels: `[d0, ..., dk]` ids, with or without a last axis of size 1.
@@ -170,7 +171,7 @@ class SequenceLoss(keras.losses.Loss):
 
     Its defaults are the opposite of the function's: both `sum_*` flags are true. `sample_weight`
     may be None, a Keras mask on the logits marks padding, and half precision gives float32. With
-    several replicas a scalar result is this replica's part of the mean over all their tokens.
+    several replicas, scalar results and their gradients add up to the mean over all tokens.
 
     >>> loss = SequenceLoss()([[3, 1, 0]], tf.zeros([1, 3, 10]), sample_weight=[[2.0, 2.0, 0.0]])
     >>> round(float(loss), 4)
@@ -207,7 +208,11 @@ class SequenceLoss(keras.losses.Loss):
             loss, shares = _sequence_loss(
                 y_pred, y_true, weights, self._flags, self.softmax_loss_function
             )
-            return loss if loss.shape.rank else loss * share_of_replica(tf.reduce_sum(shares))
+            if loss.shape.rank or count_replicas() == 1:
+                return loss
+            part = loss * share_of_replica(tf.reduce_sum(shares))
+            # Keras weights the replicas' logs by their rows, so all report the same value.
+            return part + tf.stop_gradient(sum_over_replicas(part) / count_replicas() - part)
 
     def get_config(self) -> dict[str, Any]:
         if isinstance(self.softmax_loss_function, _SampledLoss):

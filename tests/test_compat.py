@@ -64,12 +64,12 @@ def test_v1_with_odd_weights(weights, reduction):
     assert_all_close([ours], [theirs], 1e-5)
 
 
-@pytest.mark.parametrize("rank_known", [True, False])
-def test_v1_in_a_session_with_placeholders(rank_known):
+@pytest.mark.parametrize("rank", [2, 3, None])
+def test_v1_in_a_session_with_placeholders(rank):
     with tf.Graph().as_default(), v1.Session() as session:
         fed = [
-            v1.placeholder(dtype, [None] * rank if rank_known else None)
-            for dtype, rank in [(tf.int32, 2), (tf.float32, 3), (tf.float32, 2)]
+            v1.placeholder(dtype, rank and [None] * (rank if dtype != tf.float32 else 3))
+            for dtype in (tf.int32, tf.float32, tf.float64)
         ]
         ours = [
             compat.sparse_softmax_cross_entropy(*fed, "mine", reduction=reduction)
@@ -83,7 +83,8 @@ def test_v1_in_a_session_with_placeholders(rank_known):
         for losses in (ours, theirs):
             losses += tf.gradients(losses[-1], fed[1])
         for shapes in [((3, 4), (3, 4)), ((2, 7), (2, 1))]:
-            feed = dict(zip(fed, random_inputs(*shapes), strict=True))
+            values = [np.atleast_3d(x) if rank == 3 else x for x in random_inputs(*shapes)]
+            feed = dict(zip(fed, values, strict=True))
             assert_all_close(*session.run([ours, theirs], feed), 1e-5)
         with pytest.raises(tf.errors.InvalidArgumentError, match="`labels`"):
             session.run(ours[0], feed | {fed[0]: feed[fed[0]].T})
@@ -256,7 +257,8 @@ def sequence(logits=LOGITS, targets=BATCH.labels, function=None):
         (lambda: sparse(embeddings=BATCH.table, num_sampled=4), "pass the projection's input"),
         (lambda: sparse(embeddings=BATCH.table, num_sampled=4, lengths=1), r"\['lengths'\]"),
         (lambda: sparse(weights=np.ones(4)), "`weights` must be a scalar"),
-        (lambda: sparse(np.eye(12)[BATCH.labels]), "one id for each"),
+        (lambda: sparse(np.eye(12)[BATCH.labels]), "leading axes"),
+        (lambda: sparse(BATCH.labels[:, 1:]), r"leading axes.*\(3, 3\)"),
         (lambda: sparse(BATCH.labels.T[None], LOGITS[None]), r"leading axes.*\(1, 4, 3\)"),
         (lambda: sparse(BATCH.labels[None], LOGITS[None], np.ones(1)), "the labels' rank"),
         (lambda: sparse(BATCH.labels + 12), "V=12.* row 0, step 0.*give it a weight of 0"),

@@ -131,6 +131,24 @@ def test_logs_and_added_losses_are_those_of_one_large_batch():
     assert_all_close([model.predict(X, verbose=0)], [logits], 1e-5)
 
 
+def test_a_mean_over_sequences_in_add_loss_counts_each_sequence_once():
+    class Penalty(keras.layers.Layer):
+        def call(self, states):
+            self.add_loss(tf.reduce_mean(states**2))
+            return states
+
+    def make():
+        return make_model(Penalty(), num_sampled=V, mask_zero=False, ignore_class=0)
+
+    with mirrored().scope():
+        model = make()
+        model.compile(keras.optimizers.SGD(1.0), run_eagerly=True)
+    twin, data = make(), (X[[0, 1, 1]], Y[[0, 1, 1]])
+    model.fit(*data, verbose=0)
+    dense_step(twin, keras.optimizers.SGD(1.0), *data)
+    assert_all_close(weights_of(model), weights_of(twin), 1e-5)
+
+
 def test_an_unbuilt_model_takes_replicas_of_unequal_length():
     strategy = mirrored()
     with strategy.scope():
@@ -202,5 +220,6 @@ def test_sequence_loss_in_fit_is_the_mean_over_all_replicas():
     with mirrored().scope():
         model = make()
     twin = make()
-    losses = [one.fit(X, Y, verbose=0).history["loss"] for one in (model, twin)]
+    rows = [0, 1, 1]  # Two for one replica, and one for the other.
+    losses = [one.fit(X[rows], Y[rows], verbose=0).history["loss"] for one in (model, twin)]
     assert_all_close([losses[0], *weights_of(model)], [losses[1], *weights_of(twin)], 1e-5)
