@@ -220,6 +220,8 @@ def test_sequence_loss_in_fit_is_the_mean_over_all_replicas():
     with mirrored().scope():
         model = make()
     twin = make()
-    rows = [0, 1, 1]  # Two for one replica, and one for the other.
-    losses = [one.fit(X[rows], Y[rows], verbose=0).history["loss"] for one in (model, twin)]
+    # The second batch splits unevenly. Keras's own model fails if the first one does.
+    data = X[[0, 1, 0, 1, 0, 1, 1]], Y[[0, 1, 0, 1, 0, 1, 1]]
+    options = {"batch_size": 4, "shuffle": False, "verbose": 0}
+    losses = [one.fit(*data, **options).history["loss"] for one in (model, twin)]
     assert_all_close([losses[0], *weights_of(model)], [losses[1], *weights_of(twin)], 1e-5)
