@@ -12,7 +12,7 @@ from absl import app, flags
 import harness
 import sampled_seq_loss
 
-STEPS = flags.DEFINE_integer("steps", 200, "Timed steps of each side.", lower_bound=1)
+TURNS = flags.DEFINE_integer("turns", 200, "Timed steps of each side.", lower_bound=1)
 
 NUM_SAMPLED = 1024
 
@@ -81,7 +81,7 @@ def compare(problem: harness.Problem, optimizer: str) -> tuple[float, ...]:
         step()
         marks.append(time.perf_counter())
 
-    fit(problem, optimizer, STEPS.value + 1, take_turn)
+    fit(problem, optimizer, TURNS.value + 1, take_turn)
     milliseconds = (np.diff(marks) * 1000).tolist()
     return harness.medians(milliseconds[0::2], milliseconds[1::2])
 
