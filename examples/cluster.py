@@ -21,8 +21,7 @@ def start(jobs: dict[str, int]) -> None:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
     if "TF_CONFIG" in os.environ:
         return
-    with contextlib.ExitStack() as held:  # All at once, so that the ports differ.
-        cluster = {job: [free_address(held) for _ in range(size)] for job, size in jobs.items()}
+    cluster = free_addresses(jobs)
     os.environ["TF_CONFIG"], *others = (
         json.dumps({"cluster": cluster, "task": {"type": job, "index": index}})
         for job, size in jobs.items()
@@ -39,10 +38,15 @@ def start(jobs: dict[str, int]) -> None:
         threading.Thread(target=_exit_if_failed, args=[child], daemon=True).start()
 
 
-def free_address(held: contextlib.ExitStack) -> str:
-    """An address on this machine whose port is taken until `held` closes."""
-    listener = held.enter_context(socket.create_server(("localhost", 0)))
-    return f"localhost:{listener.getsockname()[1]}"
+def free_addresses(jobs: dict[str, int]) -> dict[str, list[str]]:
+    """An address on this machine for each task of each job."""
+    with contextlib.ExitStack() as held:  # All at once, so that the ports differ.
+
+        def address() -> str:
+            listener = held.enter_context(socket.create_server(("localhost", 0)))
+            return f"localhost:{listener.getsockname()[1]}"
+
+        return {job: [address() for _ in range(size)] for job, size in jobs.items()}
 
 
 def _exit_with_parent() -> None:

@@ -50,10 +50,11 @@ class TokenMetrics:
         self, losses: tf.Tensor, tokens: Tokens, vocab_size: int, project: Callable[..., tf.Tensor]
     ) -> None:
         """Adds a batch, given its `[N]` exact losses and the function from states to logits."""
-        weights = tf.where(tokens.real, tokens.pick(tokens.weights), 0)
-        weights = poison(weights, tf.reduce_any(tf.math.is_nan(tokens.weights)))
-        # `sign` keeps the NaN that marks bad input under XLA.
-        pairs = [(metric, tf.sign(tf.abs(weights))) for metric in self._plain]
+        ones, weights = (
+            poison(tf.where(tokens.real, tokens.pick(grid), 0), tokens.any_bad())
+            for grid in (tokens.unweighted().weights, tokens.weights)
+        )
+        pairs = [(metric, ones) for metric in self._plain]
         pairs += [(metric, weights) for metric in self._weighted]
         on_logits = []
         for metric, shares in pairs:

@@ -200,7 +200,7 @@ class SampledSoftmax(keras.layers.Layer):
         return (*input_shape[:-1], self.vocab_size)
 
     def compute_output_spec(self, hidden: keras.KerasTensor) -> keras.KerasTensor:
-        dtype = "float64" if "float64" in (hidden.dtype, self.embeddings.dtype) else "float32"
+        dtype = type_of_sums(tf.as_dtype(hidden.dtype), tf.as_dtype(self.embeddings.dtype)).name
         shape = self.compute_output_shape(hidden.shape)
         return keras.KerasTensor(shape, dtype, ragged=hidden.ragged)
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from sampled_seq_loss._checks import as_tensor, poison, require_size, size_of
 from sampled_seq_loss._packing import Tokens, pack, read_hidden
-from sampled_seq_loss._sequences import flatten, is_ragged
+from sampled_seq_loss._sequences import is_ragged
 from sampled_seq_loss._table import MAX_VOCAB_SIZE
 
 
@@ -16,8 +16,7 @@ def logit_losses(
 ) -> tuple[tf.Tensor, Tokens]:
     """The `[N]` cross-entropies of ids, and the packed tokens."""
     logits, mask = read_hidden(logits)
-    width = size_of(logits.values if is_ragged(logits) else logits, -1)
-    tokens = pack(labels, logits, mask, vocab_size=width, **padding)
+    tokens = pack(labels, logits, mask, vocab_size=_count_classes(logits), **padding)
     if not from_logits:
         places = tf.stack([tf.range(tf.size(tokens.labels)), tokens.labels], 1)
         return -tf.math.log(tf.gather_nd(tokens.hidden, places)), tokens
@@ -41,7 +40,7 @@ def function_losses(
         labels = tokens.pick(targets)
         labels = tf.where(tokens.real[:, None], labels, tf.zeros_like(labels))
     if function is None:
-        width = size_of(flatten(logits)[0], 1)
+        width = _count_classes(logits)
         message = "One-hot `labels` must have the {width} classes of `hidden`. Received: {actual}."
         misfit = require_size(size_of(labels, 1), [width], message, width=width)
         with tf.control_dependencies([misfit]):
@@ -63,3 +62,7 @@ def function_losses(
 def is_one_hot(targets: Any) -> bool:
     """Whether `targets` has an axis of classes. `[B, T, 1]` holds ids."""
     return targets.shape.rank == 3 and targets.shape.as_list()[2] != 1
+
+
+def _count_classes(logits: Any) -> Any:
+    return size_of(logits.values if is_ragged(logits) else logits, -1)

@@ -1,6 +1,5 @@
 """The public losses. Each packs, scores and reduces."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -267,8 +266,7 @@ def token_log_probs(
         temperature=temperature,
         exclude=exclude,
     )
-    # The sign keeps the NaN that marks bad input under XLA.
-    tokens = dataclasses.replace(tokens, weights=tf.sign(tf.abs(tokens.weights)))
+    tokens = tokens.unweighted()
     return reduce(-exact_losses(tokens, table, scoring, exclusion), tokens, "none", None)
 
 

@@ -156,7 +156,11 @@ class SequenceModel(ModelHooks, keras.Model):
 
     def train_step(self, data: Any) -> dict[str, Any]:
         with tf.GradientTape() as tape:
-            loss, _, _ = self._score(data, training=True)
+            mean, added, _, tokens = self._score(data, training=True)
+            loss = mean * share_of_replica(tf.reduce_sum(tokens.weights))
+            if added:
+                # Keras's added terms are means over sequences, or the same on every replica.
+                loss += sum(added) * share_of_replica(tf.cast(tokens.batch_size, mean.dtype))
             loss = self.optimizer.scale_loss(loss)
         variables = self.trainable_weights
         merge = merge_on_first_replica if _inspects_gradients(self.optimizer) else merge_rows
@@ -164,12 +168,12 @@ class SequenceModel(ModelHooks, keras.Model):
         return logs_of_all_replicas(super().metrics)
 
     def test_step(self, data: Any) -> dict[str, Any]:
-        _, losses, tokens = self._score(data, training=False)
+        _, _, losses, tokens = self._score(data, training=False)
         self._untracked.metrics.update(losses, tokens, self.head.vocab_size, self.head)
         return logs_of_all_replicas(self.metrics)
 
-    def _score(self, data: Any, training: bool) -> tuple[tf.Tensor, tf.Tensor, Tokens]:
-        """This replica's part of the loss, the tokens' `[N]` losses, and the tokens."""
+    def _score(self, data: Any, training: bool) -> tuple[tf.Tensor, list[Any], tf.Tensor, Tokens]:
+        """Logs this replica's loss. Returns its mean, added terms, `[N]` losses and tokens."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         if y is None or keras.tree.is_nested(y):
             raise ValueError(
@@ -186,14 +190,10 @@ class SequenceModel(ModelHooks, keras.Model):
                 y, hidden, training=training, weights=weights, reduction=UNREDUCED
             )
             mean = reduce(losses, tokens, "mean", None)
-        added = sum(tf.reduce_sum(tf.cast(term, mean.dtype)) for term in self.losses)
-        size = tf.reduce_sum(tokens.weights)
+        added = [tf.reduce_sum(tf.cast(term, mean.dtype)) for term in self.losses]
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
-        tracker.update_state(mean + added, sample_weight=size)
-        if self.losses:
-            # Keras's added terms are means over sequences, or the same on every replica.
-            added *= share_of_replica(tf.cast(tokens.batch_size, mean.dtype))
-        return mean * share_of_replica(size) + added, losses, tokens
+        tracker.update_state(mean + sum(added), sample_weight=tf.reduce_sum(tokens.weights))
+        return mean, added, losses, tokens
 
     def save(self, *args: Any, **kwargs: Any) -> Any:
         """As for `keras.Model`."""

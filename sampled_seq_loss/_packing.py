@@ -54,6 +54,14 @@ class Tokens:
     def num_steps(self) -> Any:
         return size_of(self.weights, 1)
 
+    def unweighted(self) -> "Tokens":
+        """The same tokens with weight 1. The sign keeps the NaN that marks bad input under XLA."""
+        return dataclasses.replace(self, weights=tf.sign(tf.abs(self.weights)))
+
+    def any_bad(self, axis: int | None = None) -> tf.Tensor:
+        """Whether bad input is marked anywhere along an axis of `[B, T]`, or at all."""
+        return tf.reduce_any(tf.math.is_nan(self.weights), axis)
+
     def pick(self, grid: tf.Tensor) -> tf.Tensor:
         """Each token's entry of a `[B, T, ...]` tensor."""
         return tf.gather_nd(grid, tf.stack([self.rows, self.steps], 1))

@@ -41,8 +41,7 @@ def legacy_mean(
 
 def _total(losses: tf.Tensor, tokens: Tokens, axis: int | None) -> tf.Tensor:
     # A bad token may have no state to carry its NaN into the gradient, so its sum does.
-    bad = tf.reduce_any(tf.math.is_nan(tokens.weights), axis)
-    return poison(tf.reduce_sum(tokens.unpack(losses), axis), bad)
+    return poison(tf.reduce_sum(tokens.unpack(losses), axis), tokens.any_bad(axis))
 
 
 def _denominator(tokens: Tokens, reduction: str, normalizer: Any) -> tf.Tensor:

@@ -288,7 +288,7 @@ def _sequence_loss(
         raise ValueError(f"`logits` must be [B, T, V]. Received: shape {shape}.")
     with reworded({**_WORDING, "`labels`": "`targets`"}):
         losses, tokens = _token_losses(function, targets, logits, weights)
-    shares = tf.sign(tf.abs(tokens.weights)) if sum_time or sum_batch else tokens.weights
+    shares = (tokens.unweighted() if sum_time or sum_batch else tokens).weights
     over_time, over_batch = average_time or sum_time, average_batch or sum_batch
     if not over_time and not over_batch:
         return reduce(losses, tokens, "none", None), shares

@@ -80,9 +80,8 @@ def workers():
 
 
 def servers():
-    with contextlib.ExitStack() as held:
-        sizes = {"worker": 1, "ps": 2}
-        jobs = {job: [cluster.free_address(held) for _ in range(n)] for job, n in sizes.items()}
+    sizes = {"worker": 1, "ps": 2}
+    jobs = cluster.free_addresses(sizes)
     spec = tf.train.ClusterSpec(jobs)
     running = [
         tf.distribute.Server(spec, job, i, "grpc") for job in jobs for i in range(sizes[job])
