@@ -61,7 +61,7 @@ class Checkpoint:
     def _check_settings(self, saved: dict[str, Any]) -> None:
         for name, value in self._settings.items():
             if saved.get(name) != value:
-                values = f" ({saved.get(name)}, not {value})" if isinstance(value, int) else ""
+                values = f" ({saved.get(name)}, not {value})" if name.startswith("--") else ""
                 raise InputError(
                     f"{self.path} was made with a different {name}{values}. Rerun with the same "
                     "files and flags, or choose another --checkpoint_dir."

@@ -18,6 +18,7 @@ import tqdm
 from absl import app, flags, logging
 
 import corpus
+import sampled_seq_loss
 from checkpoints import Checkpoint
 
 TRAIN = flags.DEFINE_string("train", None, "The training file: UTF-8, gzipped if it ends in .gz.")
@@ -27,7 +28,8 @@ LOSS = flags.DEFINE_enum("loss", "sampled", ["sampled", "full"], "The training l
 NUM_SAMPLED = flags.DEFINE_integer("num_sampled", 1024, "Negatives in a step.", lower_bound=1)
 HIDDEN_SIZE = flags.DEFINE_integer("hidden_size", 256, "The model's width.", 2, 8192)
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 128, "Sequences in a step.", lower_bound=1)
-LEARNING_RATE = flags.DEFINE_float("learning_rate", 2e-3, "Adam's rate.", 0, 1)
+OPTIMIZER = flags.DEFINE_enum("optimizer", "row_adam", ["row_adam", "adam"], "Ours, or Keras's.")
+LEARNING_RATE = flags.DEFINE_float("learning_rate", 2e-3, "The optimiser's rate.", 0, 1)
 EPOCHS = flags.DEFINE_integer("epochs", 1, "Epochs in all, earlier runs included.", lower_bound=0)
 STEPS = flags.DEFINE_integer("steps", None, "Stop sooner, at this step.", lower_bound=0)
 SEED = flags.DEFINE_integer("seed", 0, "Seeds weights, batches and negatives.", 0, 2**31 - 1)
@@ -44,10 +46,11 @@ _UNTIMED_STEPS = 3  # They trace the step; `fit` does so again when it meets a s
 class Trainer(abc.ABC):
     """Feeds batches to a subclass's steps, and times them."""
 
-    def __init__(self, examples: Sequence[corpus.Example], loss: str, **adam: Any) -> None:
+    def __init__(self, examples: Sequence[corpus.Example], loss: str, **clipping: Any) -> None:
         keras.utils.set_random_seed(SEED.value)
         self.examples, self.loss = examples, loss
-        self.optimizer = keras.optimizers.Adam(LEARNING_RATE.value, **adam)
+        kind = sampled_seq_loss.RowAdam if OPTIMIZER.value == "row_adam" else keras.optimizers.Adam
+        self.optimizer = kind(LEARNING_RATE.value, **clipping)
         self.steps_per_epoch = math.ceil(len(examples) / BATCH_SIZE.value)
         self.timed_tokens, self.timed_seconds = 0, 0.0
         self._steps_taken = 0
@@ -143,7 +146,7 @@ def resume_and_train(
 
     `data_flag` is the program's own flag that a resumed run must not change.
     """
-    fixed = (HIDDEN_SIZE, BATCH_SIZE, SEED, TOKENIZED, data_flag)
+    fixed = (HIDDEN_SIZE, BATCH_SIZE, OPTIMIZER, SEED, TOKENIZED, data_flag)
     directory = CHECKPOINT_DIR.value or f"runs/{program}-{trainer.loss}"
     settings = {
         **{f"--{flag.name}": flag.value for flag in fixed},

@@ -77,7 +77,7 @@ class CustomLoop(training.Trainer):
     def __init__(
         self, examples: Sequence[corpus.Example], source_size: int, target: corpus.Vocabulary
     ) -> None:
-        super().__init__(examples, training.LOSS.value)
+        super().__init__(examples, training.LOSS.value, global_clipnorm=1.0)
         self.model = Translator(source_size, target, training.HIDDEN_SIZE.value)
         self.model(tuple(map(tf.constant, corpus.pad(examples[:1]))))
         self.optimizer.build(self.weights)
@@ -100,9 +100,11 @@ class CustomLoop(training.Trainer):
                 seed=tf.stack([training.SEED.value, tf.cast(self.optimizer.iterations, tf.int32)]),
                 training=self.loss == "sampled",  # False gives the full softmax.
             )
-        # The table is also the input embedding, whose gradient repeats rows.
-        gradients = sampled_seq_loss.merge_rows(tape.gradient(loss, self.weights))
-        self.optimizer.apply(tf.clip_by_global_norm(gradients, 1.0)[0], self.weights)
+        gradients = tape.gradient(loss, self.weights)
+        if not isinstance(self.optimizer, sampled_seq_loss.RowAdam):
+            # Keras's optimisers need each row once, and the input embeddings repeat rows.
+            gradients = sampled_seq_loss.merge_rows(gradients)
+        self.optimizer.apply(gradients, self.weights)
         return loss
 
     @tf.function(input_signature=_BATCH)

@@ -2,10 +2,12 @@
 
 from sampled_seq_loss import compat
 from sampled_seq_loss._layer import SampledSoftmax
+from sampled_seq_loss._loss_scaling import RowLossScaleOptimizer
 from sampled_seq_loss._losses import full_softmax_loss, sampled_softmax_loss, token_log_probs
 from sampled_seq_loss._merging import merge_rows
 from sampled_seq_loss._model import SequenceModel
 from sampled_seq_loss._perplexity import Perplexity
+from sampled_seq_loss._row_adam import RowAdam
 from sampled_seq_loss._samplers import (
     LogUniformSampler,
     SampleRequest,
@@ -18,6 +20,8 @@ __version__ = "0.1.0"
 __all__ = [
     "LogUniformSampler",
     "Perplexity",
+    "RowAdam",
+    "RowLossScaleOptimizer",
     "SampleRequest",
     "SampledSoftmax",
     "SequenceModel",

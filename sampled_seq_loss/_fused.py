@@ -27,7 +27,10 @@ def fused_losses(
     candidates: Candidates,
 ) -> tf.Tensor:
     """The `[N]` sampled losses."""
-    rows, bias, drawn_at, label_at = table.fetch(candidates.ids, tokens.labels, tokens.hidden.dtype)
+    # Fetching rows while a tied `Embedding` reads the table would make TensorFlow copy it.
+    with tf.control_dependencies([tokens.hidden]):
+        fetched = table.fetch(candidates.ids, tokens.labels, tokens.hidden.dtype)
+    rows, bias, drawn_at, label_at = fetched
     log_weights = tf.math.log(candidates.weights)
     labels = _Labels(label_at, candidates.hits, size_of(candidates.ids, 1))
     excluded = None if exclusion is None else exclusion.among(candidates.ids, groups.of_token)

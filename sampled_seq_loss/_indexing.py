@@ -79,6 +79,11 @@ def distinct(ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.maximum(unique, ascending[:1]), tf.scatter_nd(order[:, None], ranks, tf.shape(ids))
 
 
+def without_spares(unique: tf.Tensor, size: int) -> tf.Tensor:
+    """The ids from `distinct`, for a scatter into `size` rows. XLA skips those out of range."""
+    return tf.where(starts_run(unique), unique, size) if in_xla() else unique
+
+
 def starts_run(ascending: tf.Tensor) -> tf.Tensor:
     """Marks the first of each run of equal values."""
     return tf.not_equal(ascending, tf.concat([ascending[:1] - 1, ascending[:-1]], 0))

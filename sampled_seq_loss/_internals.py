@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.trainers.compile_utils import CompileMetrics
+from tensorflow.python.distribute.distribute_lib import get_update_replica_id
 from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
 from tensorflow.python.ops.variables import PartitionedVariable
 
@@ -13,6 +14,11 @@ from tensorflow.python.ops.variables import PartitionedVariable
 def in_xla() -> bool:
     """Whether the code being traced will be compiled by XLA."""
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def in_update() -> bool:
+    """Whether a strategy is updating one copy of a variable."""
+    return get_update_replica_id() is not None
 
 
 def keras_mask(tensor: Any) -> Any:
@@ -84,3 +90,27 @@ class ModelHooks:
                 self._build_for(keras.utils.unpack_x_y_sample_weight(data_batch)[0])
             if self.optimizer is not None and not self.optimizer.built:
                 self.optimizer.build(self.trainable_variables)
+
+
+class OptimizerHooks:
+    """Replaces three private parts of a Keras optimiser's `apply`. Needs `_prepare`."""
+
+    def _clip_gradients(self: Any, grads: list[Any]) -> list[Any]:
+        """Keras clips each replica's share, repeated rows and all, and may make it dense."""
+        return self._prepare(grads)
+
+    def _all_reduce_sum_gradients(self, grads_and_vars: Any) -> Any:
+        """`_prepare` has summed them."""
+        return grads_and_vars
+
+    def _apply_weight_decay(self, variables: Any) -> None:
+        """Keras rewrites every row, so `update_step` takes this over."""
+
+    def _place(self: Any, variable: Any) -> int:
+        """The position in `build` of a variable, or of the one that it is a replica's copy of."""
+        return self._get_variable_index(variable)
+
+    def _decays(self: Any, variable: Any) -> bool:
+        """Whether there is weight decay, and `exclude_from_weight_decay` left it to `variable`."""
+        built_with = self._trainable_variables[self._place(variable)]
+        return bool(self.weight_decay) and self._use_weight_decay(built_with)

@@ -32,11 +32,19 @@ def merge_rows(gradients: Any, *, across_replicas: bool = True) -> Any:
     >>> merged.indices.numpy().tolist(), merged.values.numpy().tolist()
     ([7, 3], [[5.0], [2.0]])
     """
-    sparse = [_merge(x) for x in tf.nest.flatten(gradients) if _is_sparse(x)]
+    sparse = [_merge(x) for x in tf.nest.flatten(gradients) if is_sparse(x)]
     if across_replicas and count_replicas() > 1 and not in_xla():
         sparse = [_merge(_own_rows(gradient)) for gradient in sum_over_replicas(sparse)]
     merged = iter(sparse)
-    return tf.nest.map_structure(lambda x: next(merged) if _is_sparse(x) else x, gradients)
+    return tf.nest.map_structure(lambda x: next(merged) if is_sparse(x) else x, gradients)
+
+
+def whole_gradients(gradients: list[Any]) -> list[Any]:
+    """The sum of all replicas' gradients, with each row once."""
+    own = merge_rows(gradients, across_replicas=False)
+    if count_replicas() == 1:
+        return own
+    return merge_rows(sum_over_replicas(own), across_replicas=False)
 
 
 def merge_on_first_replica(gradients: list[Any]) -> list[Any]:
@@ -44,21 +52,31 @@ def merge_on_first_replica(gradients: list[Any]) -> list[Any]:
 
     Keras clips, and looks for an overflow, before it sums over the replicas.
     """
-    whole = sum_over_replicas(merge_rows(gradients, across_replicas=False))
+    whole = whole_gradients(gradients)
     if count_replicas() == 1:
         return whole
 
-    def keep(gradient: Any) -> Any:
-        if _is_sparse(gradient):
-            return tf.IndexedSlices(keep(gradient.values), gradient.indices, gradient.dense_shape)
+    def keep(values: tf.Tensor) -> tf.Tensor:
         # The difference is NaN after an overflow, so that every worker skips the step.
-        return tf.where(tf.equal(replica_id(), 0), gradient, gradient - gradient)
+        return tf.where(tf.equal(replica_id(), 0), values, values - values)
 
-    return [None if x is None else keep(x) for x in merge_rows(whole, across_replicas=False)]
+    return [None if x is None else with_values(x, keep(values_of(x))) for x in whole]
 
 
-def _is_sparse(gradient: Any) -> bool:
+def is_sparse(gradient: Any) -> bool:
     return isinstance(gradient, tf.IndexedSlices)
+
+
+def values_of(gradient: Any) -> tf.Tensor:
+    """The numbers in a dense or sparse gradient."""
+    return gradient.values if is_sparse(gradient) else gradient
+
+
+def with_values(gradient: Any, values: tf.Tensor) -> Any:
+    """A gradient of the same form, with other numbers."""
+    if not is_sparse(gradient):
+        return values
+    return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
 
 
 def _merge(gradient: tf.IndexedSlices) -> tf.IndexedSlices:

@@ -13,12 +13,14 @@ from sampled_seq_loss._evaluation import TokenMetrics
 from sampled_seq_loss._internals import ModelHooks, keras_mask, layers_of
 from sampled_seq_loss._keras_objects import require_tensorflow_backend, restore, serializable
 from sampled_seq_loss._layer import SampledSoftmax
+from sampled_seq_loss._loss_scaling import RowLossScaleOptimizer
 from sampled_seq_loss._merging import merge_on_first_replica, merge_rows
 from sampled_seq_loss._model_inputs import declared_inputs, pad_ragged, serving_signature, symbolic
 from sampled_seq_loss._packing import PADDING_ADVICE, Tokens
 from sampled_seq_loss._padding import from_sample_weight
 from sampled_seq_loss._reduction import UNREDUCED, reduce
 from sampled_seq_loss._replicas import logs_of_all_replicas, share_of_replica
+from sampled_seq_loss._row_adam import RowAdam
 from sampled_seq_loss._sequences import is_ragged
 
 _WORDING = {
@@ -132,7 +134,10 @@ class SequenceModel(ModelHooks, keras.Model):
             )
         with self.distribute_strategy.scope():
             token_metrics = TokenMetrics(metrics, weighted_metrics)
-        super().compile(optimizer, None, None, None, None, *args, **kwargs)
+        given = keras.optimizers.get(optimizer) if optimizer is not None else None
+        super().compile(given, None, None, None, None, *args, **kwargs)
+        if self.optimizer is not given:  # Keras added its own loss scaling.
+            self.optimizer = RowLossScaleOptimizer(given, name=self.optimizer.name)
         self._untracked.metrics = token_metrics
 
     @property
@@ -163,8 +168,8 @@ class SequenceModel(ModelHooks, keras.Model):
                 loss += sum(added) * share_of_replica(tf.cast(tokens.batch_size, mean.dtype))
             loss = self.optimizer.scale_loss(loss)
         variables = self.trainable_weights
-        merge = merge_on_first_replica if _inspects_gradients(self.optimizer) else merge_rows
-        self.optimizer.apply(merge(tape.gradient(loss, variables)), variables)
+        gradients = _merge_for(self.optimizer, tape.gradient(loss, variables))
+        self.optimizer.apply(gradients, variables)
         return logs_of_all_replicas(super().metrics)
 
     def test_step(self, data: Any) -> dict[str, Any]:
@@ -275,9 +280,16 @@ def _warn_of_lost_mask(body: keras.Layer, hidden: Any) -> None:
         )
 
 
-def _inspects_gradients(optimizer: keras.optimizers.Optimizer) -> bool:
+def _merge_for(optimizer: keras.optimizers.Optimizer, gradients: list[Any]) -> list[Any]:
+    """The gradients in the form from which `optimizer` makes the update of one dense batch."""
+    if isinstance(optimizer, RowLossScaleOptimizer):
+        optimizer = optimizer.inner_optimizer
+    if isinstance(optimizer, RowAdam):
+        return gradients
     clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
-    return bool(clips) or isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    if clips or isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return merge_on_first_replica(gradients)
+    return merge_rows(gradients)
 
 
 def _refuse_class_weight(class_weight: Any) -> None:

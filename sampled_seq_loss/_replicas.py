@@ -4,6 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from sampled_seq_loss._internals import in_update
+
 
 def count_replicas() -> int:
     """How many replicas run the calling code in step."""
@@ -19,9 +21,10 @@ def replica_id() -> Any:
 
 def local_copy(variable: Any) -> Any:
     """The calling replica's copy of a mirrored variable, whose own gather reads all its rows."""
-    in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
     kinds = tf.Variable, tf.distribute.DistributedValues
-    if not (in_replica and all(isinstance(variable, kind) for kind in kinds)):
+    if not (tf.distribute.has_strategy() and all(isinstance(variable, kind) for kind in kinds)):
+        return variable
+    if tf.distribute.in_cross_replica_context() and not in_update():
         return variable
     copies = tf.distribute.get_strategy().experimental_local_results(variable)
     return next((copy for copy in copies if copy.handle is variable.handle), variable)

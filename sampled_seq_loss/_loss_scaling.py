@@ -1,0 +1,31 @@
+"""Dynamic loss scaling that keeps sparse gradients sparse."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from sampled_seq_loss._keras_objects import serializable
+from sampled_seq_loss._merging import values_of
+from sampled_seq_loss._replicas import sum_over_replicas
+
+
+@serializable
+class RowLossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
+    """Keras's `LossScaleOptimizer`, with the same arguments, at a cost that does not depend on V.
+
+    Keras's own looks for an overflow in a dense copy of each gradient's shape, and on one replica.
+    This one looks at the rows that are there, on all replicas. Under `mixed_float16`,
+    `SequenceModel.compile` puts it around the optimiser.
+
+    >>> from sampled_seq_loss import RowAdam
+    >>> optimizer, table = RowLossScaleOptimizer(RowAdam(), 1024.0), tf.Variable([1.0, 1.0])
+    >>> optimizer.apply([tf.IndexedSlices(tf.constant([float("inf")]), tf.constant([1]))], [table])
+    >>> table.numpy().tolist(), float(optimizer.scale_loss(1.0))
+    ([1.0, 1.0], 512.0)
+    """
+
+    def check_finite(self, grads: list[Any]) -> tf.Tensor:
+        """Whether every gradient is finite, on every replica."""
+        finite = [tf.reduce_all(tf.math.is_finite(values_of(x))) for x in grads if x is not None]
+        return tf.equal(sum_over_replicas(tf.cast(~tf.reduce_all(finite), tf.float32)), 0)

@@ -1,0 +1,250 @@
+"""Adam whose cost, for a sparse gradient, follows the rows in it."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from sampled_seq_loss._checks import is_number, type_of_sums
+from sampled_seq_loss._clipping import clip
+from sampled_seq_loss._indexing import without_spares
+from sampled_seq_loss._internals import OptimizerHooks, in_xla, unwrap_variable
+from sampled_seq_loss._keras_objects import require_tensorflow_backend, serializable
+from sampled_seq_loss._merging import is_sparse, whole_gradients
+from sampled_seq_loss._replicas import local_copy
+
+
+class _State(NamedTuple):
+    """What the optimiser keeps for one variable.
+
+    A row owes the decay of the updates that left it out. That is `clock - stamps[row]`.
+    """
+
+    momentum: Any  # None for a variable in `sparse_only`
+    velocity: Any
+    clock: Any  # [2]: the number of updates, and the sum of their log(1 - rate * weight_decay)
+    stamps: Any  # [rows, 2]: the clock at each row's last update
+
+
+@serializable
+class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
+    """Adam for dense gradients, and for `tf.IndexedSlices` an update of their rows alone.
+
+    At step `t`, a row with the gradient `g` that was last updated `k` steps ago gets
+
+        v = beta_2**k * v + (1 - beta_2) * g**2
+        w -= learning_rate * g / (sqrt(v / (1 - beta_2**t)) + epsilon)
+
+    So `v` is the second moment that Adam would have, and the row makes at once the movement that
+    Adam's momentum would spread over the next steps. Lazy Adam drops most of that movement.
+
+    Gradients are summed over replicas and repeated rows first, then clipped, and stay sparse.
+
+    Args:
+        learning_rate: A number, a Keras schedule, or a function without arguments.
+        beta_1: The decay of the first moment, which only dense gradients use.
+        beta_2: The decay of the second moment.
+        epsilon: A positive number that keeps the denominator from zero.
+        weight_decay: Decoupled, as in AdamW. A row makes up for the steps that left it out when
+            it is next updated.
+        sparse_only: Patterns for the names of variables that never get a dense gradient, such as
+            `["embeddings"]`. They keep no first moment, which saves a copy of each.
+        **kwargs: Those of `keras.optimizers.Optimizer`, such as `clipnorm`, `global_clipnorm`,
+            `clipvalue` and `loss_scale_factor`; but not `gradient_accumulation_steps`.
+
+    >>> table = tf.Variable(tf.ones([4, 1]))
+    >>> gradient = tf.IndexedSlices(tf.constant([[3.0], [-1.0]]), tf.constant([2, 2]))
+    >>> RowAdam(0.25).apply([gradient], [table])
+    >>> table.numpy().round(4).ravel().tolist()
+    [1.0, 1.0, 0.75, 1.0]
+
+    Reference: Kingma and Ba 2015, "Adam: A Method for Stochastic Optimization".
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        *,
+        weight_decay: float | None = None,
+        sparse_only: Sequence[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        require_tensorflow_backend("RowAdam")
+        if (steps := kwargs.get("gradient_accumulation_steps")) is not None:
+            raise ValueError(
+                "`gradient_accumulation_steps` must be None: Keras accumulates in dense tables. "
+                f"Concatenate the micro-batches' IndexedSlices instead. Received: {steps!r}."
+            )
+        for name, value in {"beta_1": beta_1, "beta_2": beta_2}.items():
+            _require_number(name, value, "from 0 to below 1", lambda x: 0 <= x < 1)
+        _require_number("epsilon", epsilon, "above 0", lambda x: x > 0)
+        for name in ("clipnorm", "global_clipnorm", "clipvalue", "loss_scale_factor"):
+            if kwargs.get(name) is not None:
+                _require_number(name, kwargs[name], "above 0, or None", lambda x: x > 0)
+        if weight_decay is not None:
+            _require_number("weight_decay", weight_decay, "from 0 on, or None", lambda x: x >= 0)
+        if is_number(learning_rate):
+            _require_number("learning_rate", learning_rate, "from 0 on", lambda x: x >= 0)
+            learning_rate = float(learning_rate)
+        super().__init__(learning_rate, weight_decay=weight_decay, **kwargs)
+        self.beta_1, self.beta_2, self.epsilon = float(beta_1), float(beta_2), float(epsilon)
+        self.sparse_only = _read_patterns(sparse_only)
+        self._strategy = tf.distribute.get_strategy()
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if self.built:
+            return
+        variables = list(variables)
+        for pattern in self.sparse_only:
+            if not any(re.search(pattern, _name_of(variable)) for variable in variables):
+                raise ValueError(
+                    f"Each of `sparse_only` must match a variable's name. Received: {pattern!r}, "
+                    f"for the variables {[_name_of(variable) for variable in variables]}."
+                )
+        super().build(variables)
+        self._states = [list(self._new_state(variable)) for variable in variables]
+
+    def _new_state(self, variable: Any) -> _State:
+        stored, shape = unwrap_variable(variable), tuple(variable.shape)
+        # In half precision beta_2 * v rounds to v, and small squares to zero.
+        dtype = type_of_sums(stored.dtype).name
+        has_momentum = not any(re.search(x, _name_of(variable)) for x in self.sparse_only)
+
+        def add(name: str, shape: tuple[int, ...], dtype: str) -> keras.Variable:
+            prefix = re.sub("[/:]", "_", _name_of(variable))
+            return self.add_variable(shape, dtype=dtype, name=f"{prefix}_{name}")
+
+        with self._strategy.extended.colocate_vars_with(stored):
+            return _State(
+                momentum=add("momentum", shape, dtype) if has_momentum else None,
+                velocity=add("velocity", shape, dtype),
+                clock=add("clock", (2,), "float64"),
+                stamps=add("stamps", (*shape[:1], 2), "float64"),
+            )
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        """Updates the variables. There is no need for `merge_rows` first."""
+        if self.loss_scale_factor is not None:
+            grads = [_Divisible(x.values, x.indices) if is_sparse(x) else x for x in grads]
+        super().apply(grads, trainable_variables)
+
+    def _prepare(self, gradients: list[Any]) -> list[Any]:
+        whole = whole_gradients([tf.cast(x, type_of_sums(x.dtype)) for x in gradients])
+        return clip(whole, self.clipnorm, self.global_clipnorm, self.clipvalue)
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        """Updates one variable with a gradient that has each row once."""
+        state = _State(*(local_copy(unwrap_variable(x)) for x in self._states[self._place(variable)]))
+        variable, rate = unwrap_variable(variable), tf.cast(learning_rate, tf.float64)
+        decay = self.weight_decay if self._decays(variable) else 0.0
+        clock = state.clock.assign_add(tf.stack([1.0, tf.math.log1p(-rate * decay)]))
+        step = tf.cast(self.iterations, tf.float64) + 1
+        update = self._update_rows if is_sparse(gradient) else self._update_all
+        update(gradient, variable, state, tf.convert_to_tensor(clock), rate, step, bool(decay))
+
+    def _update_rows(
+        self,
+        gradient: tf.IndexedSlices,
+        variable: tf.Variable,
+        state: _State,
+        clock: tf.Tensor,
+        rate: tf.Tensor,
+        step: tf.Tensor,
+        decays: bool,
+    ) -> None:
+        values, rows, dtype = gradient.values, gradient.indices, state.velocity.dtype
+        kept, lost = self._decay(clock - state.stamps.sparse_read(rows), state.velocity)
+        velocity = kept * state.velocity.sparse_read(rows) + tf.square(values) * (1 - self.beta_2)
+        root = tf.sqrt(1 - self.beta_2**step)
+        change = values * tf.cast(rate * root, dtype)
+        change /= tf.sqrt(velocity) + tf.cast(self.epsilon * root, dtype)
+        if decays:
+            with tf.control_dependencies([values]):  # See `_allow_shared_reads`.
+                change += lost * tf.cast(variable.sparse_read(rows), dtype)
+
+        rows = without_spares(rows, variable.shape[0])
+        state.velocity.scatter_update(tf.IndexedSlices(velocity, rows))
+        stamps = tf.broadcast_to(clock, [tf.size(rows), 2])
+        state.stamps.scatter_update(tf.IndexedSlices(stamps, rows))
+        variable.scatter_sub(tf.IndexedSlices(tf.cast(change, variable.dtype), rows))
+        _allow_shared_reads(variable)
+
+    def _update_all(
+        self,
+        gradient: tf.Tensor,
+        variable: tf.Variable,
+        state: _State,
+        clock: tf.Tensor,
+        rate: tf.Tensor,
+        step: tf.Tensor,
+        decays: bool,
+    ) -> None:
+        if state.momentum is None:
+            raise ValueError(
+                "A variable in `sparse_only` must get a tf.IndexedSlices. Received: a dense "
+                f"gradient for {variable.name!r}, as the exact loss or a regulariser gives."
+            )
+        kept, lost = self._decay(clock - state.stamps, state.velocity)
+        momentum = state.momentum + (gradient - state.momentum) * (1 - self.beta_1)
+        velocity = kept * state.velocity + tf.square(gradient) * (1 - self.beta_2)
+        rate *= tf.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
+        change = momentum * tf.cast(rate, momentum.dtype) / (tf.sqrt(velocity) + self.epsilon)
+        if decays:
+            change += lost * tf.cast(variable, change.dtype)
+
+        state.momentum.assign(momentum)
+        state.velocity.assign(velocity)
+        state.stamps.assign(tf.broadcast_to(clock, state.stamps.shape))
+        variable.assign_sub(tf.cast(change, variable.dtype))
+
+    def _decay(self, elapsed: tf.Tensor, like: tf.Variable) -> tuple[tf.Tensor, tf.Tensor]:
+        """The share of each row's second moment that is kept, and of its weights that is lost."""
+        updates, log_weight = tf.unstack(elapsed, 2, axis=-1)
+        # With parameter servers, another worker may have stamped the row with a later clock.
+        shares = self.beta_2 ** tf.maximum(updates, 1), -tf.math.expm1(log_weight)
+        shape = [-1, *[1] * (like.shape.rank - 1)] if like.shape.rank else []
+        kept, lost = (tf.reshape(tf.cast(share, like.dtype), shape) for share in shares)
+        return kept, lost
+
+    def get_config(self) -> dict[str, Any]:
+        names = "beta_1", "beta_2", "epsilon"
+        config = {name: getattr(self, name) for name in names}
+        return super().get_config() | config | {"sparse_only": list(self.sparse_only)}
+
+
+class _Divisible(tf.IndexedSlices):
+    """Keras divides each gradient by `loss_scale_factor` with `/`, which IndexedSlices lack."""
+
+    def __truediv__(self, divisor: float) -> tf.IndexedSlices:
+        return tf.IndexedSlices(self.values / divisor, self.indices)
+
+
+def _allow_shared_reads(variable: tf.Variable) -> None:
+    """Lets Keras's `Embedding`, which reads its whole table, do so without a copy.
+
+    After any access by rows, TensorFlow copies a variable for each such reader. It also makes a
+    copy if that access comes while a reader is at work, so ours wait for the forward pass.
+    """
+    if not in_xla():
+        tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+
+
+def _name_of(variable: Any) -> str:
+    return variable.path if isinstance(variable, keras.Variable) else variable.name
+
+
+def _require_number(name: str, value: Any, rule: str, holds: Any) -> None:
+    if not (is_number(value) and math.isfinite(value) and holds(value)):
+        raise ValueError(f"`{name}` must be a finite number {rule}. Received: {value!r}.")
+
+
+def _read_patterns(patterns: Any) -> tuple[str, ...]:
+    if not isinstance(patterns, list | tuple) or not all(isinstance(x, str) for x in patterns):
+        raise TypeError(f"`sparse_only` must be a list of name patterns. Received: {patterns!r}.")
+    return tuple(patterns)
