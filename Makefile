@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 OLDEST_VENV ?= .venv-oldest
+JAX_VENV ?= .venv-jax
 # The oldest TensorFlow and Keras that setup.cfg allows. They need Python 3.10 to 3.12.
 OLDEST := 'tensorflow==2.16.*' 'keras==3.10.*'
 # What `test-oldest` runs: where the library meets Keras, private APIs, and every way of running.
@@ -9,7 +10,7 @@ OLDEST_TESTS ?= tests/test_conformance.py tests/test_internals.py tests/test_mod
 	tests/test_model.py tests/test_replicas.py
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-oldest lint wheel-check benchmark
+.PHONY: demo test test-oldest lint wheel-check export-check benchmark
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python examples/language_model.py
@@ -28,9 +29,14 @@ lint: $(VENV)/installed
 wheel-check: $(VENV)/installed
 	bash .ci/check-install $(VENV)/bin/python
 
+export-check: $(VENV)/installed $(JAX_VENV)/installed
+	$(VENV)/bin/python benchmarks/gpu.py --small --export=build/programs
+	$(JAX_VENV)/bin/python benchmarks/gpu.py --small --programs=build/programs --rounds=0
+
 benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/speed.py
 	$(VENV)/bin/python benchmarks/memory.py
+	$(VENV)/bin/python benchmarks/step.py
 	$(VENV)/bin/python benchmarks/keras_fit.py
 
 $(VENV)/installed: setup.cfg
@@ -41,4 +47,9 @@ $(VENV)/installed: setup.cfg
 $(OLDEST_VENV)/installed: setup.cfg Makefile
 	$(PYTHON) -m venv $(OLDEST_VENV)
 	$(OLDEST_VENV)/bin/python -m pip install -q -e '.[test]' $(OLDEST)
+	touch $@
+
+$(JAX_VENV)/installed: Makefile
+	$(PYTHON) -m venv $(JAX_VENV)
+	$(JAX_VENV)/bin/python -m pip install -q --no-compile 'jax>=0.6.2' absl-py
 	touch $@

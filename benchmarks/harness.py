@@ -1,14 +1,15 @@
-"""Inputs and interleaved timing for the benchmarks."""
+"""Inputs and reports for the benchmarks that run on TensorFlow."""
 
 import dataclasses
+import gc
 import platform
-import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+
+import timing
 
 HIDDEN_SIZE, VOCAB_SIZE, NUM_STEPS = 512, 40_000, 50
 
@@ -61,7 +62,8 @@ def make_problem(
     lengths = np.resize(lengths, batch_size) if real_share < 1 else np.full(batch_size, num_steps)
     real = np.arange(num_steps) < lengths[:, None]
     labels = (vocab_size ** rng.random(real.shape)).astype(np.int64) * real
-    table = rng.standard_normal([vocab_size, hidden_size], np.float32) * hidden_size**-0.5
+    table = rng.standard_normal([vocab_size, hidden_size], np.float32)
+    table *= hidden_size**-0.5
     return Problem(
         labels=tf.constant(labels),
         hidden=tf.constant(rng.standard_normal([*real.shape, hidden_size], np.float32)),
@@ -72,27 +74,17 @@ def make_problem(
 
 
 def compare(pair: Sequence[Callable[[], Any]], rounds: int) -> tuple[float, ...]:
-    """The median milliseconds of each, and the median of `first / second` over the rounds.
-
-    The two take turns, so a change in the machine's load hits both.
-    """
+    """`timing.compare` for TensorFlow's calls, which on a GPU return before they are done."""
     on_gpu = bool(tf.config.list_logical_devices("GPU"))
-    times: list[list[float]] = [[], []]
-    for _ in range(rounds + 1):
-        for contender, record in zip(pair, times, strict=True):
-            start = time.perf_counter()
-            contender()
-            if on_gpu:
-                tf.test.experimental.sync_devices()
-            record.append((time.perf_counter() - start) * 1000)
-    return medians(*times)
+    return timing.compare(pair, rounds, tf.test.experimental.sync_devices if on_gpu else None)
 
 
-def medians(*times: list[float]) -> tuple[float, ...]:
-    """The result of `compare`, from the two contenders' times in each round."""
-    first_ms, second_ms = (record[1:] for record in times)  # The first round warms up.
-    ratios = [a / b for a, b in zip(first_ms, second_ms, strict=True)]
-    return tuple(statistics.median(values) for values in (first_ms, second_ms, ratios))
+def report(comparisons: Iterable[tuple[str, int, Callable[[], Any]]]) -> None:
+    """Runs and prints each title, number of rounds, and function that builds two contenders."""
+    for title, rounds, build in comparisons:
+        if timing.ONLY.value in title:
+            timing.show(title, compare(build(), timing.scaled(rounds)))
+            gc.collect()  # Traced functions hold their tables in cycles.
 
 
 def describe_machine() -> str:

@@ -11,10 +11,16 @@ from absl import app, flags
 
 import harness
 import sampled_seq_loss
+import timing
 
 TURNS = flags.DEFINE_integer("turns", 200, "Timed steps of each side.", lower_bound=1)
 
 NUM_SAMPLED = 1024
+OPTIMIZERS = {
+    "RowAdam": sampled_seq_loss.RowAdam,
+    "SGD": keras.optimizers.SGD,
+    "Adam": keras.optimizers.Adam,
+}
 
 
 def make_model(problem: harness.Problem) -> sampled_seq_loss.SequenceModel:
@@ -32,7 +38,8 @@ def fit(
 ) -> keras.Variable:
     """Trains with one call of `fit`, and returns the table."""
     model = make_model(problem)
-    model.compile(optimizer, metrics=[sampled_seq_loss.Perplexity()], jit_compile=False)
+    metrics = [sampled_seq_loss.Perplexity()]
+    model.compile(OPTIMIZERS[optimizer](), metrics=metrics, jit_compile=False)
     batch = problem.hidden, problem.labels, problem.weights
 
     class AfterStep(keras.callbacks.Callback):
@@ -47,7 +54,7 @@ def fit(
 def custom_step(problem: harness.Problem, optimizer: str) -> Callable[[], keras.Variable]:
     """The same step with the bare function: no layer, no dataset and no logs. Returns the table."""
     variables = [keras.Variable(x.numpy()) for x in (problem.table, problem.bias)]
-    update = keras.optimizers.get(optimizer)
+    update = OPTIMIZERS[optimizer]()
     update.build(variables)
 
     @tf.function
@@ -83,16 +90,15 @@ def compare(problem: harness.Problem, optimizer: str) -> tuple[float, ...]:
 
     fit(problem, optimizer, TURNS.value + 1, take_turn)
     milliseconds = (np.diff(marks) * 1000).tolist()
-    return harness.medians(milliseconds[0::2], milliseconds[1::2])
+    return timing.medians(milliseconds[0::2], milliseconds[1::2])
 
 
 def main(_: list[str]) -> None:
     problem = harness.make_problem()
     print(f"{harness.describe_machine()}; Keras {keras.__version__}")
     print("A step through fit / in a custom loop; medians.")
-    for optimizer in ("sgd", "adam"):
-        first, second, ratio = compare(problem, optimizer)
-        print(f"{optimizer:6}{first:9.1f} ms /{second:8.1f} ms {ratio:8.2f}x", flush=True)
+    for optimizer in OPTIMIZERS:
+        timing.show(optimizer, compare(problem, optimizer))
 
 
 if __name__ == "__main__":

@@ -5,13 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from absl import app, flags
+from absl import app
 
 import harness
 import sampled_seq_loss
-
-ONLY = flags.DEFINE_string("only", "", "Run just the comparisons whose title contains this.")
-ROUNDS = flags.DEFINE_float("rounds", 1.0, "Scales the number of timed rounds.", lower_bound=0)
 
 NUM_SAMPLED, NUM_SAMPLED_PER_SEQUENCE = 1024, 128
 
@@ -103,10 +100,7 @@ def main(_: list[str]) -> None:
     problem = harness.make_problem()
     print(f"{harness.describe_machine()}; {problem.num_real} real tokens of 3,200")
     print("Forward and backward unless stated; medians.")
-    for title, rounds, build in comparisons(problem):
-        if ONLY.value in title:
-            first, second, ratio = harness.compare(build(), max(1, round(rounds * ROUNDS.value)))
-            print(f"{title:38}{first:9.1f} ms /{second:8.1f} ms {ratio:8.2f}x", flush=True)
+    harness.report(comparisons(problem))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ VOCAB_SIZE = flags.DEFINE_integer("vocab_size", 100_000, "The number of items.",
 WORKERS = flags.DEFINE_integer("workers", 2, "Replicas, or processes that train.", 1, 8)
 STEPS = flags.DEFINE_integer("steps", 300, "Training steps.", lower_bound=1)
 
-PAD, HIDDEN_SIZE, NUM_SAMPLED, BATCH_SIZE, MAX_LENGTH, RATE = 0, 32, 64, 64, 20, 1.0
+PAD, HIDDEN_SIZE, NUM_SAMPLED, BATCH_SIZE, MAX_LENGTH, RATE = 0, 32, 64, 64, 20, 0.02
 
 
 def make_batches(count: int, seed: int) -> tf.data.Dataset:
@@ -50,7 +50,7 @@ def train_with_fit(strategy: tf.distribute.Strategy) -> tuple[float, float]:
         body = keras.Sequential([keras.Input([None], dtype="int32"), embed])
         head = sampled_seq_loss.SampledSoftmax(VOCAB_SIZE.value, NUM_SAMPLED, ignore_class=PAD)
         model = sampled_seq_loss.SequenceModel(body, head)
-        model.compile(keras.optimizers.SGD(RATE), metrics=[sampled_seq_loss.Perplexity()])
+        model.compile(sampled_seq_loss.RowAdam(RATE), metrics=[sampled_seq_loss.Perplexity()])
 
     # Every worker makes the same batches, and keeps its own part of each.
     options = tf.data.Options()
@@ -82,7 +82,7 @@ def train_on_servers(resolver: tf.distribute.cluster_resolver.ClusterResolver) -
         bias = tf.Variable(tf.zeros([VOCAB_SIZE.value]))
         # With one server there are no shards, and `flatten` gives the variables themselves.
         shards = tf.nest.flatten([inputs, table, bias], expand_composites=servers > 1)
-        optimizer = keras.optimizers.SGD(RATE)
+        optimizer = sampled_seq_loss.RowAdam(RATE)
         optimizer.build(shards)
 
     def step(ids: tf.Tensor, labels: tf.Tensor) -> None:
@@ -91,7 +91,7 @@ def train_on_servers(resolver: tf.distribute.cluster_resolver.ClusterResolver) -
             loss = sampled_seq_loss.sampled_softmax_loss(
                 labels, hidden, table, bias, num_sampled=NUM_SAMPLED, ignore_class=PAD
             )
-        optimizer.apply(sampled_seq_loss.merge_rows(tape.gradient(loss, shards)), shards)
+        optimizer.apply(tape.gradient(loss, shards), shards)
 
     @tf.function
     def train(batches: tf.distribute.DistributedIterator) -> None:

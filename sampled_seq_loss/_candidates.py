@@ -20,13 +20,14 @@ _PARTS = ("ids", "true_expected_count", "sampled_expected_count")
 class Candidates:
     """Drawn ids with their importance weights, which carry no gradient.
 
-    The first copy of an id in a draw has the weight of all copies and the others have none, so
-    a token has at most one hit to remove. Outside XLA a single draw has no later copies at all.
+    Outside XLA the first copy of an id in a draw has the weight of all copies and the others have
+    none, so a token has at most one hit to remove; a single draw has no later copies at all.
+    Under XLA finding them would take a sort, so each keeps its own weight.
     """
 
     ids: tf.Tensor  # [G, S], int32
     weights: tf.Tensor  # [G, S], copies / expected count
-    hits: tf.Tensor  # [N], the column of the token's own label, or S
+    hits: Any  # [N], the column of the token's own label, or S; under XLA, None
     label_counts: tf.Tensor  # [N], expected counts
     bad: tf.Tensor  # [N], the tokens whose candidates are invalid
 
@@ -116,8 +117,10 @@ def _validate(
         count=label_counts,
     )
     bad = misfit | bad_tokens | tf.gather(tf.reduce_any(bad_groups, 1), groups.of_token)
+    if in_xla():
+        return Candidates(ids, 1 / counts, None, usable_label_counts, bad & tokens.real)
     weights, hits = _merge_copies(ids, 1 / counts, tokens.labels, groups, vocab_size)
-    if groups.slots is None and not in_xla():
+    if groups.slots is None:
         # With nothing to line up with, the later copies can go.
         is_first = weights[0] > 0
         hits = tf.gather(tf.cumsum(tf.pad(tf.cast(is_first, tf.int32), [[1, 0]])), hits)

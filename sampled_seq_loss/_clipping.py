@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from sampled_seq_loss._merging import values_of, with_values
+from sampled_seq_loss._merging import map_values, values_of
 
 
 def clip(
@@ -16,7 +16,7 @@ def clip(
     if global_norm:
         return _within_norm(gradients, global_norm)
     if value:
-        return [with_values(x, tf.clip_by_value(values_of(x), -value, value)) for x in gradients]
+        return map_values(lambda x: tf.clip_by_value(x, -value, value), gradients)
     return gradients
 
 
@@ -26,4 +26,4 @@ def _within_norm(gradients: list[Any], limit: float) -> list[Any]:
     norm = tf.sqrt(2 * tf.add_n(halves))
     # An infinite norm gives NaN, as in Keras, and not a plausible gradient of zero.
     scale = limit / tf.maximum(norm, limit) + (norm - norm)
-    return [with_values(x, values_of(x) * tf.cast(scale, x.dtype)) for x in gradients]
+    return map_values(lambda x: x * tf.cast(scale, x.dtype), gradients)

@@ -8,6 +8,7 @@ import tensorflow as tf
 from sampled_seq_loss._exclusion import Exclusion
 from sampled_seq_loss._gradients import opaque_gradient
 from sampled_seq_loss._indexing import add_at
+from sampled_seq_loss._internals import in_xla
 from sampled_seq_loss._packing import Tokens
 from sampled_seq_loss._scoring import Scoring, column_sums, drop, exponentiate
 from sampled_seq_loss._table import Table, first_ids
@@ -16,6 +17,8 @@ from sampled_seq_loss._table import Table, first_ids
 _BLOCK_LOGITS = 2**20
 # ...but enough classes to keep the matrix product efficient, and few enough to copy cheaply.
 _MIN_CLASSES, _MAX_CLASSES = 256, 8192
+# A compiled program wants few, large products, of sizes that suit a GPU's matrix units.
+_XLA_BLOCK_LOGITS, _XLA_MIN_CLASSES, _XLA_MAX_CLASSES, _XLA_MULTIPLE = 2**24, 1024, 2**15, 64
 
 Triple = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
@@ -44,6 +47,16 @@ def exact_losses(
     return tf.reduce_logsumexp(tf.stack(log_masses), 0) - target
 
 
+def _block_width(size: int, num_tokens: tf.Tensor) -> tf.Tensor:
+    """The classes in a block, such that the last block of `size` has few to spare."""
+    logits, least, most, multiple = _BLOCK_LOGITS, _MIN_CLASSES, _MAX_CLASSES, 1
+    if in_xla():
+        logits, least, most = _XLA_BLOCK_LOGITS, _XLA_MIN_CLASSES, _XLA_MAX_CLASSES
+        multiple = _XLA_MULTIPLE
+    count = (size - 1) // tf.clip_by_value(logits // tf.maximum(num_tokens, 1), least, most) + 1
+    return ((size - 1) // (count * multiple) + 1) * multiple
+
+
 class _Blocks:
     """The classes of one shard, in equal blocks. The last is filled up with dropped classes."""
 
@@ -58,9 +71,9 @@ class _Blocks:
     ) -> None:
         self.first, self.size, self.labels = first, size, labels - first
         self.scoring, self.exclusion = scoring, exclusion
-        widest = _BLOCK_LOGITS // tf.maximum(tf.size(labels), 1)
-        self.count = (size - 1) // tf.clip_by_value(widest, _MIN_CLASSES, _MAX_CLASSES) + 1
-        self.width = (size - 1) // self.count + 1
+        self.compiled = in_xla()  # A tape outside a compiled function traces the gradient later.
+        self.width = _block_width(size, tf.size(labels))
+        self.count = (size - 1) // self.width + 1
         self.visited = self.count * tf.cast(wanted, tf.int32)
 
     def summarise(self, queries: tf.Tensor, rows: tf.Tensor, offsets: tf.Tensor) -> Triple:
@@ -70,7 +83,8 @@ class _Blocks:
         """
 
         @opaque_gradient
-        def run(*inputs: tf.Tensor) -> tuple[Triple, Callable[..., Any]]:
+        def run(queries: tf.Tensor, *rest: tf.Tensor) -> tuple[Triple, Callable[..., Any]]:
+            inputs = self.scoring.operand(queries), *rest  # XLA would cast them for each block.
             summary = tf.nest.map_structure(tf.stop_gradient, self._forward(*inputs))
             return summary, lambda *upstream: self._backward(inputs, summary[0], upstream)
 
@@ -79,7 +93,7 @@ class _Blocks:
     def _forward(self, queries: tf.Tensor, rows: tf.Tensor, offsets: tf.Tensor) -> Triple:
         def add_block(block: tf.Tensor, *sums: tf.Tensor) -> tuple[tf.Tensor, ...]:
             peak, mass, label_logit, logit_sum = sums
-            keys = self.scoring.keys(self._rows(block, rows, queries.dtype))
+            keys = self.scoring.keys(self._rows(block, rows, offsets.dtype))
             logits, dropped = self._logits(block, queries, keys, offsets)
             places, inside = self._label_places(block)
             label_logit += tf.where(inside, tf.gather_nd(logits, places), 0)
@@ -91,8 +105,8 @@ class _Blocks:
             mass = mass * tf.exp(peak - new_peak) + tf.reduce_sum(masses, 1)
             return new_peak, mass, label_logit, logit_sum
 
-        zeros = tf.zeros_like(self.labels, queries.dtype)
-        sums = self._loop(add_block, zeros + queries.dtype.min, zeros, zeros, zeros)
+        zeros = tf.zeros_like(self.labels, offsets.dtype)
+        sums = self._loop(add_block, zeros + offsets.dtype.min, zeros, zeros, zeros)
         peak, mass, label_logit, logit_sum = sums
         # A shard whose every class is dropped has no mass; its log must stay finite.
         return peak + tf.math.log(tf.maximum(mass, 1)), label_logit, logit_sum
@@ -105,33 +119,49 @@ class _Blocks:
 
         def add_block(block: tf.Tensor, *sums: Any) -> tuple[Any, ...]:
             d_queries, d_rows, d_offsets = sums
-            block_rows = self._rows(block, rows, queries.dtype)
+            block_rows = self._rows(block, rows, offsets.dtype)
             with tf.GradientTape() as tape:
                 tape.watch(block_rows)
                 keys = self.scoring.keys(block_rows)
             logits, dropped = self._logits(block, queries, keys, offsets)
             d_logits = tf.exp(logits - log_mass[:, None]) * d_log_mass[:, None]
             if self.scoring.smoothing:
-                d_logits += tf.cast(~dropped, queries.dtype) * d_logit_sum[:, None]
-            places, inside = self._label_places(block)
-            d_logits = add_at(d_logits, places, tf.where(inside, d_label_logit, 0))
+                d_logits += tf.cast(~dropped, offsets.dtype) * d_logit_sum[:, None]
+            d_logits = self._add_at_labels(block, d_logits, d_label_logit)
             more_d_queries, d_keys = self.scoring.backpropagate(d_logits, queries, keys)
             d_block_rows = tf.cast(tape.gradient(keys, block_rows, d_keys), rows.dtype)
             return (
                 d_queries + more_d_queries,
-                d_rows.write(block, d_block_rows),
-                d_offsets.write(block, column_sums(d_logits)),
+                self._write(d_rows, block, d_block_rows),
+                self._write(d_offsets, block, column_sums(d_logits)),
             )
 
-        arrays = (tf.TensorArray(tensor.dtype, self.count) for tensor in (rows, offsets))
-        d_queries, d_rows, d_offsets = self._loop(add_block, tf.zeros_like(queries), *arrays)
-        d_rows = tf.reshape(d_rows.stack(), [-1, int(rows.shape[1])])[: self.size]
-        d_offsets = tf.reshape(d_offsets.stack(), [-1])[: self.size]
-        return (
-            d_queries,
-            tf.ensure_shape(d_rows, rows.shape),
-            tf.ensure_shape(d_offsets, [self.size]),
-        )
+        start = tf.zeros_like(queries, offsets.dtype), self._blank(rows), self._blank(offsets)
+        d_queries, d_rows, d_offsets = self._loop(add_block, *start)
+        return d_queries, self._whole(d_rows, rows), self._whole(d_offsets, offsets)
+
+    def _blank(self, like: tf.Tensor) -> Any:
+        """Where a gradient is collected. Only XLA writes into a tensor without copying it."""
+        return tf.zeros_like(like) if self.compiled else tf.TensorArray(like.dtype, self.count)
+
+    def _write(self, gradient: Any, block: tf.Tensor, values: tf.Tensor) -> Any:
+        if not self.compiled:
+            return gradient.write(block, values)
+        # XLA skips the ids past the end.
+        return tf.tensor_scatter_nd_update(gradient, self._ids(block)[:, None], values)
+
+    def _whole(self, gradient: Any, like: tf.Tensor) -> tf.Tensor:
+        if not self.compiled:
+            gradient = tf.reshape(gradient.stack(), [-1, *like.shape.as_list()[1:]])[: self.size]
+        return tf.ensure_shape(gradient, [self.size, *like.shape.as_list()[1:]])
+
+    def _add_at_labels(self, block: tf.Tensor, matrix: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        places, inside = self._label_places(block)
+        values = tf.where(inside, values, 0)
+        if not self.compiled:
+            return add_at(matrix, places, values)
+        # XLA fuses a comparison into its neighbours, but not a scatter.
+        return matrix + tf.where(tf.equal(places[:, 1:], tf.range(self.width)), values[:, None], 0)
 
     def _loop(self, add_block: Callable[..., tuple[Any, ...]], *sums: Any) -> Any:
         def body(block: tf.Tensor, sums: tuple[Any, ...]) -> tuple[tf.Tensor, tuple[Any, ...]]:

@@ -32,7 +32,11 @@ def fused_losses(
         fetched = table.fetch(candidates.ids, tokens.labels, tokens.hidden.dtype)
     rows, bias, drawn_at, label_at = fetched
     log_weights = tf.math.log(candidates.weights)
-    labels = _Labels(label_at, candidates.hits, size_of(candidates.ids, 1))
+    labels: _Labels | _CompiledLabels
+    if in_xla():
+        labels = _CompiledLabels(label_at, groups.per_token(candidates.ids), tokens.labels)
+    else:
+        labels = _Labels(label_at, candidates.hits, size_of(candidates.ids, 1))
     excluded = None if exclusion is None else exclusion.among(candidates.ids, groups.of_token)
 
     # XLA cannot hand a loop's history to a tape outside the compiled function.
@@ -100,16 +104,12 @@ class _Labels:
     """The true classes' part of the scores.
 
     Frequent labels are usually among the candidates, so their products are already computed;
-    only the other tokens pay for one of their own. Under XLA, where sizes are static, all do.
+    only the other tokens pay for one of their own.
     """
 
     def __init__(self, label_at: tf.Tensor, hits: tf.Tensor, num_sampled: Any) -> None:
-        self.hits, self.num_sampled = hits, num_sampled
-        if in_xla():
-            self.hit, self.missed = tf.zeros([0], tf.int32), tf.range(tf.size(hits))
-        else:
-            is_missed = tf.cast(hits >= num_sampled, tf.int32)
-            self.hit, self.missed = tf.dynamic_partition(tf.range(tf.size(hits)), is_missed, 2)
+        self.hits, is_missed = hits, tf.cast(hits >= num_sampled, tf.int32)
+        self.hit, self.missed = tf.dynamic_partition(tf.range(tf.size(hits)), is_missed, 2)
         self.hit_places = tf.stack([self.hit, tf.gather(hits, self.hit)], 1)
         self.missed_at = tf.gather(label_at, self.missed)
 
@@ -122,8 +122,6 @@ class _Labels:
 
     def drop_hits(self, logits: tf.Tensor) -> tf.Tensor:
         """Takes each token's own label out of its candidates."""
-        if in_xla():
-            return drop(logits, tf.equal(self.hits[:, None], tf.range(self.num_sampled)))
         return add_at(logits, self.hit_places, drop(tf.zeros_like(self.hit, logits.dtype), True))
 
     def backward(
@@ -139,4 +137,27 @@ class _Labels:
         return (
             add_at(d_queries, self.missed[:, None], own_keys * d_missed),
             add_at(d_keys, self.missed_at[:, None], own_queries * d_missed),
+        )
+
+
+class _CompiledLabels:
+    """`_Labels` under XLA, which fuses a comparison into its neighbours, but not a scatter."""
+
+    def __init__(self, label_at: tf.Tensor, drawn: tf.Tensor, labels: tf.Tensor) -> None:
+        self.label_at, self.drawn, self.labels = label_at, drawn, labels
+
+    def products(self, products: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+        self.queries, self.keys = queries, tf.gather(keys, self.label_at)
+        return tf.reduce_sum(self.queries * self.keys, 1)
+
+    def drop_hits(self, logits: tf.Tensor) -> tf.Tensor:
+        return drop(logits, tf.equal(self.drawn, self.labels[:, None]))
+
+    def backward(
+        self, d_products: tf.Tensor, d_label: tf.Tensor, products_backward: Backward
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        d_queries, d_keys = products_backward(d_products)
+        return (
+            d_queries + self.keys * d_label[:, None],
+            add_at(d_keys, self.label_at[:, None], self.queries * d_label[:, None]),
         )

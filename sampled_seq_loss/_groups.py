@@ -81,16 +81,22 @@ def group(tokens: Tokens, negatives: str) -> Groups:
         return tf.maximum(tf.math.unsorted_segment_max(values, of_token, count), 0)
 
     sizes, of_token = number(tf.ones_like(tokens.real))
-    count = tf.maximum(packed_cells, 1) if in_xla() else tf.reduce_sum(tf.minimum(sizes, 1))
-    width = tf.maximum(tf.size(cells) // tf.maximum(count, 1), 1)
-    if not in_xla():
-        width = tf.clip_by_value(tf.reduce_max(sizes), 1, _WIDEST_TILE * width)
+    if in_xla():
+        # One tile for each group that there may be, as wide as the largest may be.
+        count = tf.maximum(tf.minimum(packed_cells, tf.size(cells)), 1)
+        width = tokens.batch_size * tokens.packed_steps // tf.maximum(packed_cells, 1)
+        width = tf.maximum(tf.minimum(width, tf.size(cells)), 1)
+    else:
+        count = tf.reduce_sum(tf.minimum(sizes, 1))
+        mean_width = tf.maximum(tf.size(cells) // tf.maximum(count, 1), 1)
+        width = tf.clip_by_value(tf.reduce_max(sizes), 1, _WIDEST_TILE * mean_width)
     tiles = (sizes + width - 1) // width
     num_tiles = count if in_xla() else tf.reduce_sum(tiles)
 
     # In cell order a token's slot is its index, plus the filler of the cells before its own.
-    order = tf.argsort(cells, stable=True)
-    index = tf.scatter_nd(order[:, None], tf.range(tf.size(cells)), tf.shape(cells))
+    index = tf.range(tf.size(cells))
+    if negatives == "timestep":  # Other cells ascend with the tokens.
+        index = tf.scatter_nd(tf.argsort(cells, stable=True)[:, None], index, tf.shape(cells))
     slots = index + tf.gather(tf.cumsum(tiles * width - sizes, exclusive=True), cells)
     return Groups(
         of_token=of_token,

@@ -41,13 +41,16 @@ def after_zeros(rows: tf.Tensor) -> tf.Tensor:
     return tf.concat([tf.zeros([1, *rest], rows.dtype), rows], 0)
 
 
-def select(rows: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
-    """`take` for `indices` that do not repeat. Its gradient gathers, which beats scattering."""
+def select(rows: tf.Tensor, indices: tf.Tensor, used: tf.Tensor) -> tf.Tensor:
+    """`take` where the `used` indices do not repeat, and the others need no gradient.
+
+    Its gradient gathers, which beats scattering.
+    """
 
     @tf.custom_gradient
     def gather(rows: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
         def backward(upstream: tf.Tensor) -> tf.Tensor:
-            numbers = tf.range(tf.size(indices)) + 1
+            numbers = tf.where(used, tf.range(tf.size(indices)) + 1, 0)
             sources = tf.scatter_nd(indices[:, None], numbers, tf.shape(rows)[:1])
             return tf.gather(after_zeros(upstream), sources)
 
@@ -81,7 +84,10 @@ def distinct(ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 def without_spares(unique: tf.Tensor, size: int) -> tf.Tensor:
     """The ids from `distinct`, for a scatter into `size` rows. XLA skips those out of range."""
-    return tf.where(starts_run(unique), unique, size) if in_xla() else unique
+    if not in_xla():
+        return unique
+    is_spare = tf.equal(unique, unique[:1]) & (tf.range(tf.size(unique)) > 0)
+    return tf.where(is_spare, tf.cast(size, unique.dtype), unique)
 
 
 def starts_run(ascending: tf.Tensor) -> tf.Tensor:

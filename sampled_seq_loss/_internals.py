@@ -106,11 +106,16 @@ class OptimizerHooks:
     def _apply_weight_decay(self, variables: Any) -> None:
         """Keras rewrites every row, so `update_step` takes this over."""
 
+    @property
+    def _built_with(self: Any) -> list[Any]:
+        """The variables that `build` got, or none before that."""
+        return self._trainable_variables
+
     def _place(self: Any, variable: Any) -> int:
         """The position in `build` of a variable, or of the one that it is a replica's copy of."""
         return self._get_variable_index(variable)
 
     def _decays(self: Any, variable: Any) -> bool:
         """Whether there is weight decay, and `exclude_from_weight_decay` left it to `variable`."""
-        built_with = self._trainable_variables[self._place(variable)]
-        return bool(self.weight_decay) and self._use_weight_decay(built_with)
+        original = self._built_with[self._place(variable)]
+        return bool(self.weight_decay) and self._use_weight_decay(original)

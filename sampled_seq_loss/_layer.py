@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from sampled_seq_loss._budget import check_max_tokens
 from sampled_seq_loss._checks import (
     is_integer,
     is_number,
@@ -35,6 +36,7 @@ _LOSS_OPTIONS = (
     "sampler",
     "negatives",
     "ignore_class",
+    "max_tokens",
     "label_smoothing",
     "similarity",
     "temperature",
@@ -61,8 +63,9 @@ class SampledSoftmax(keras.layers.Layer):
         tie_to: A `keras.layers.Embedding` whose table the layer uses, in place of its own. The
             embedding stays the owner: the table is among its variables, not the layer's.
         use_bias: Whether to add a `[V]` bias.
-        negatives: As for `sampled_softmax_loss`, like the next four.
+        negatives: As for `sampled_softmax_loss`, like the next five.
         ignore_class: A label that marks padding.
+        max_tokens: The most real tokens in a batch, in training and in evaluation.
         label_smoothing: Applies in training only.
         similarity: `"dot"` or `"cosine"`.
         temperature: A positive number that divides the logits.
@@ -95,6 +98,7 @@ class SampledSoftmax(keras.layers.Layer):
         use_bias: bool = True,
         negatives: str = "batch",
         ignore_class: int | None = None,
+        max_tokens: int | None = None,
         label_smoothing: float = 0.0,
         similarity: str = "dot",
         temperature: float = 1.0,
@@ -110,6 +114,7 @@ class SampledSoftmax(keras.layers.Layer):
         require_positive_int("vocab_size", vocab_size)
         check_sampling(num_sampled, negatives, sampler)
         check_ignore_class(ignore_class)
+        check_max_tokens(max_tokens)
         _check_tie(tie_to, vocab_size)
         if not is_number(temperature):
             raise TypeError(
@@ -121,7 +126,7 @@ class SampledSoftmax(keras.layers.Layer):
             raise ValueError(f"`seed` must be None or an int of 64 bits. Received: {seed!r}.")
         self.vocab_size, self.num_sampled = int(vocab_size), int(num_sampled)
         self.sampler, self.negatives, self.seed = sampler, negatives, seed
-        self.use_bias, self.ignore_class = use_bias, ignore_class
+        self.use_bias, self.ignore_class, self.max_tokens = use_bias, ignore_class, max_tokens
         self.similarity, self.temperature = similarity, temperature
         self.label_smoothing, self.exclude = label_smoothing, _read_exclude(exclude, vocab_size)
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)

@@ -40,6 +40,7 @@ def sampled_softmax_loss(
     weights: Any = None,
     lengths: Any = None,
     ignore_class: int | None = None,
+    max_tokens: int | None = None,
     sampler: Callable[[SampleRequest], Any] | None = None,
     negatives: str = "batch",
     seed: Any = None,
@@ -72,6 +73,8 @@ def sampled_softmax_loss(
         weights: A scalar, `[B, 1]` or `[B, T]`. Zero or False marks padding.
         lengths: `[B]`. Later steps are padding.
         ignore_class: A label that marks padding. It may be negative.
+        max_tokens: The most real tokens that a batch may have. Under XLA the loss then pays for
+            that many, and not for all `B * T` positions.
         sampler: `LogUniformSampler()` by default, which needs ids sorted from most to least
             frequent. For any other order pass a `UnigramSampler`. See `SampleRequest` for
             writing your own.
@@ -125,6 +128,7 @@ def sampled_softmax_loss(
         bias,
         weights=weights,
         lengths=lengths,
+        max_tokens=max_tokens,
         ignore_class=ignore_class,
         label_smoothing=label_smoothing,
         similarity=similarity,
@@ -188,6 +192,7 @@ def full_softmax_loss(
     weights: Any = None,
     lengths: Any = None,
     ignore_class: int | None = None,
+    max_tokens: int | None = None,
     reduction: str = "mean",
     normalizer: Any = None,
     label_smoothing: float = 0.0,
@@ -216,6 +221,7 @@ def full_softmax_loss(
         bias,
         weights=weights,
         lengths=lengths,
+        max_tokens=max_tokens,
         ignore_class=ignore_class,
         label_smoothing=label_smoothing,
         similarity=similarity,
@@ -235,6 +241,7 @@ def token_log_probs(
     weights: Any = None,
     lengths: Any = None,
     ignore_class: int | None = None,
+    max_tokens: int | None = None,
     similarity: str = "dot",
     temperature: Any = 1.0,
     exclude: Any = None,
@@ -260,6 +267,7 @@ def token_log_probs(
         bias,
         weights=weights,
         lengths=lengths,
+        max_tokens=max_tokens,
         ignore_class=ignore_class,
         label_smoothing=0.0,
         similarity=similarity,

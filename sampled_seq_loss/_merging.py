@@ -1,5 +1,6 @@
 """Gradients in the form that Keras's optimisers need for the update of one large, dense batch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -55,12 +56,13 @@ def merge_on_first_replica(gradients: list[Any]) -> list[Any]:
     whole = whole_gradients(gradients)
     if count_replicas() == 1:
         return whole
+    # The difference is NaN after an overflow, so that every worker skips the step.
+    return map_values(lambda x: tf.where(tf.equal(replica_id(), 0), x, x - x), whole)
 
-    def keep(values: tf.Tensor) -> tf.Tensor:
-        # The difference is NaN after an overflow, so that every worker skips the step.
-        return tf.where(tf.equal(replica_id(), 0), values, values - values)
 
-    return [None if x is None else with_values(x, keep(values_of(x))) for x in whole]
+def zero_if(condition: tf.Tensor, gradients: list[Any]) -> list[Any]:
+    """`gradients`, or if the scalar `condition` holds, zeros in place of even NaN."""
+    return map_values(lambda x: tf.where(condition, tf.zeros_like(x), x), gradients)
 
 
 def is_sparse(gradient: Any) -> bool:
@@ -72,11 +74,15 @@ def values_of(gradient: Any) -> tf.Tensor:
     return gradient.values if is_sparse(gradient) else gradient
 
 
-def with_values(gradient: Any, values: tf.Tensor) -> Any:
-    """A gradient of the same form, with other numbers."""
-    if not is_sparse(gradient):
-        return values
-    return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+def map_values(function: Callable[[tf.Tensor], tf.Tensor], gradients: list[Any]) -> list[Any]:
+    """Applies `function` to the numbers in each gradient. Sparse ones stay so, and so does None."""
+
+    def apply(gradient: Any) -> Any:
+        if not is_sparse(gradient):
+            return function(gradient)
+        return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
+
+    return [None if gradient is None else apply(gradient) for gradient in gradients]
 
 
 def _merge(gradient: tf.IndexedSlices) -> tf.IndexedSlices:

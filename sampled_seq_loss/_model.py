@@ -8,13 +8,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from sampled_seq_loss._budget import SURPLUS, RaiseOnSurplus
 from sampled_seq_loss._checks import reworded
 from sampled_seq_loss._evaluation import TokenMetrics
-from sampled_seq_loss._internals import ModelHooks, keras_mask, layers_of
+from sampled_seq_loss._internals import ModelHooks, in_xla, keras_mask, layers_of
 from sampled_seq_loss._keras_objects import require_tensorflow_backend, restore, serializable
 from sampled_seq_loss._layer import SampledSoftmax
 from sampled_seq_loss._loss_scaling import RowLossScaleOptimizer
-from sampled_seq_loss._merging import merge_on_first_replica, merge_rows
+from sampled_seq_loss._merging import merge_on_first_replica, merge_rows, zero_if
 from sampled_seq_loss._model_inputs import declared_inputs, pad_ragged, serving_signature, symbolic
 from sampled_seq_loss._packing import PADDING_ADVICE, Tokens
 from sampled_seq_loss._padding import from_sample_weight
@@ -55,6 +56,8 @@ class SequenceModel(ModelHooks, keras.Model):
     >>> sorted(model.fit(x, y, validation_data=(x, y), verbose=0).history)
     ['loss', 'val_loss', 'val_perplexity']
     """
+
+    optimizer: Any
 
     def __init__(self, body: keras.Layer, head: SampledSoftmax, **kwargs: Any) -> None:
         require_tensorflow_backend("SequenceModel")
@@ -168,14 +171,29 @@ class SequenceModel(ModelHooks, keras.Model):
                 loss += sum(added) * share_of_replica(tf.cast(tokens.batch_size, mean.dtype))
             loss = self.optimizer.scale_loss(loss)
         variables = self.trainable_weights
-        gradients = _merge_for(self.optimizer, tape.gradient(loss, variables))
-        self.optimizer.apply(gradients, variables)
-        return logs_of_all_replicas(super().metrics)
+        gradients, logs = tape.gradient(loss, variables), _surplus_log(tokens)
+        if logs:  # The error comes after the step, which must not leave NaN in the weights.
+            gradients = zero_if(logs[SURPLUS] > 0, gradients)
+        self.optimizer.apply(_merge_for(self.optimizer, gradients), variables)
+        return logs_of_all_replicas(super().metrics) | logs
 
     def test_step(self, data: Any) -> dict[str, Any]:
         _, _, losses, tokens = self._score(data, training=False)
         self._untracked.metrics.update(losses, tokens, self.head.vocab_size, self.head)
-        return logs_of_all_replicas(self.metrics)
+        return logs_of_all_replicas(self.metrics) | _surplus_log(tokens)
+
+    def make_train_function(self, force: bool = False) -> None:
+        super().make_train_function(force)
+        self.train_function: Any = self._raising(self.train_function)
+
+    def make_test_function(self, force: bool = False) -> None:
+        super().make_test_function(force)
+        self.test_function: Any = self._raising(self.test_function)
+
+    def _raising(self, function: Any) -> Any:
+        if self.head.max_tokens is None or isinstance(function, RaiseOnSurplus):
+            return function
+        return RaiseOnSurplus(function, self.head.max_tokens)
 
     def _score(self, data: Any, training: bool) -> tuple[tf.Tensor, list[Any], tf.Tensor, Tokens]:
         """Logs this replica's loss. Returns its mean, added terms, `[N]` losses and tokens."""
@@ -278,6 +296,10 @@ def _warn_of_lost_mask(body: keras.Layer, hidden: Any) -> None:
             "padding, ignore_class=-1.",
             stacklevel=2,
         )
+
+
+def _surplus_log(tokens: Tokens) -> dict[str, Any]:
+    return {SURPLUS: tokens.surplus} if in_xla() and tokens.surplus is not None else {}
 
 
 def _merge_for(optimizer: keras.optimizers.Optimizer, gradients: list[Any]) -> list[Any]:

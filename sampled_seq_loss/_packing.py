@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from sampled_seq_loss._budget import check_max_tokens, refuse_surplus, static_places
 from sampled_seq_loss._checks import (
     FLOAT_TYPES,
     as_tensor,
@@ -19,7 +20,7 @@ from sampled_seq_loss._checks import (
     size_of,
     type_of_sums,
 )
-from sampled_seq_loss._indexing import select, take
+from sampled_seq_loss._indexing import select
 from sampled_seq_loss._internals import in_xla, keras_mask
 from sampled_seq_loss._padding import is_ignored, read_mask, read_weights, within_lengths
 from sampled_seq_loss._sequences import flatten, is_ragged, to_grid, with_time_axis
@@ -31,8 +32,8 @@ PADDING_ADVICE = "If that is padding, set `ignore_class`, `lengths` or `weights`
 class Tokens:
     """The N packed tokens of a batch, in row-major order.
 
-    Outside XLA they are the real tokens. Under XLA sizes are static, so they are all
-    `B * packed_steps` positions, and padding has a zero hidden state and label 0.
+    Outside XLA they are the real tokens. Under XLA sizes are static, so positions of padding fill
+    them up to `max_tokens` or `B * packed_steps`, each with a zero hidden state and label 0.
     """
 
     hidden: tf.Tensor  # [N, H], in the type of the sums
@@ -42,6 +43,7 @@ class Tokens:
     real: tf.Tensor  # [N], bool
     weights: tf.Tensor  # [B, T], zero at padding; under XLA, NaN at bad input
     packed_steps: Any  # The shorter of the two time axes.
+    surplus: tf.Tensor | None  # With `max_tokens`, how many real tokens found no room.
     input_dtype: tf.DType  # That of `hidden` as it arrived.
     one_step: bool  # The input had no time axis.
     ragged_lengths: tf.Tensor | None  # [B], if the result should be ragged
@@ -122,11 +124,13 @@ def pack(
     table_dtype: tf.DType | None = None,
     lengths: Any = None,
     ignore_class: int | None = None,
+    max_tokens: int | None = None,
 ) -> Tokens:
     """Validates a batch and lists its tokens. `hidden` and `mask` come from `read_hidden`.
 
     `hidden_size` and `table_dtype` describe the table, if there is one.
     """
+    check_max_tokens(max_tokens)
     one_step = hidden.shape.rank == 2
     dtype = type_of_sums(hidden.dtype, table_dtype)
     labels, misfit = _read_labels(labels, hidden)
@@ -188,19 +192,21 @@ def pack(
             labels=label_lengths[:, None],
             hidden=hidden_lengths[:, None],
         )
+    scored, surplus = real & has_state, None
+    if max_tokens is not None:
+        too_many = refuse_surplus(scored, max_tokens)
+        scored, bad, surplus = scored & ~too_many, bad | too_many, tf.math.count_nonzero(too_many)
     weight_grid = poison(tf.where(real, weight_grid, 0), bad)
-    scored = real & has_state
 
     packed_steps = tf.minimum(num_steps, hidden_steps)
     if in_xla():
-        position = tf.range(batch_size * packed_steps)
-        places = tf.stack([position // packed_steps, position % packed_steps], 1)
+        places = static_places(scored[:, :packed_steps], max_tokens)
     else:
         places = tf.cast(tf.where(scored), tf.int32)
     rows, steps = tf.unstack(places, axis=1)
     is_real = tf.gather_nd(scored, places)
     state_at = tf.where(is_real, tf.gather(starts, rows) + steps, 0)
-    packed = (take if in_xla() else select)(states, state_at)
+    packed = select(states, state_at, is_real)
     packed = tf.cast(tf.ensure_shape(packed, [None, hidden_size]), dtype)
 
     ragged_lengths = label_lengths if is_ragged(labels) else None
@@ -216,6 +222,7 @@ def pack(
         real=is_real,
         weights=weight_grid,
         packed_steps=packed_steps,
+        surplus=surplus,
         input_dtype=hidden.dtype,
         one_step=one_step,
         ragged_lengths=ragged_lengths,

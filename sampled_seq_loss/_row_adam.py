@@ -10,11 +10,11 @@ import tensorflow as tf
 
 from sampled_seq_loss._checks import is_number, type_of_sums
 from sampled_seq_loss._clipping import clip
-from sampled_seq_loss._indexing import without_spares
-from sampled_seq_loss._internals import OptimizerHooks, in_xla, unwrap_variable
+from sampled_seq_loss._internals import OptimizerHooks, unwrap_variable
 from sampled_seq_loss._keras_objects import require_tensorflow_backend, serializable
-from sampled_seq_loss._merging import is_sparse, whole_gradients
+from sampled_seq_loss._merging import is_sparse, values_of, whole_gradients
 from sampled_seq_loss._replicas import local_copy
+from sampled_seq_loss._updating import Rows, Whole
 
 
 class _State(NamedTuple):
@@ -114,7 +114,6 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
         stored, shape = unwrap_variable(variable), tuple(variable.shape)
         # In half precision beta_2 * v rounds to v, and small squares to zero.
         dtype = type_of_sums(stored.dtype).name
-        has_momentum = not any(re.search(x, _name_of(variable)) for x in self.sparse_only)
 
         def add(name: str, shape: tuple[int, ...], dtype: str) -> keras.Variable:
             prefix = re.sub("[/:]", "_", _name_of(variable))
@@ -122,7 +121,7 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
 
         with self._strategy.extended.colocate_vars_with(stored):
             return _State(
-                momentum=add("momentum", shape, dtype) if has_momentum else None,
+                momentum=None if self._is_sparse_only(variable) else add("momentum", shape, dtype),
                 velocity=add("velocity", shape, dtype),
                 clock=add("clock", (2,), "float64"),
                 stamps=add("stamps", (*shape[:1], 2), "float64"),
@@ -130,9 +129,19 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         """Updates the variables. There is no need for `merge_rows` first."""
+        variables = None if trainable_variables is None else list(trainable_variables)
+        for gradient, variable in zip(grads, variables or self._built_with, strict=False):
+            if gradient is not None and not is_sparse(gradient) and self._is_sparse_only(variable):
+                raise ValueError(
+                    "A variable in `sparse_only` must get a tf.IndexedSlices. Received: a dense "
+                    f"gradient for {_name_of(variable)!r}, as from the exact loss or a regulariser."
+                )
         if self.loss_scale_factor is not None:
             grads = [_Divisible(x.values, x.indices) if is_sparse(x) else x for x in grads]
-        super().apply(grads, trainable_variables)
+        super().apply(grads, variables)
+
+    def _is_sparse_only(self, variable: Any) -> bool:
+        return any(re.search(pattern, _name_of(variable)) for pattern in self.sparse_only)
 
     def _prepare(self, gradients: list[Any]) -> list[Any]:
         whole = whole_gradients([tf.cast(x, type_of_sums(x.dtype)) for x in gradients])
@@ -140,68 +149,34 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         """Updates one variable with a gradient that has each row once."""
-        state = _State(*(local_copy(unwrap_variable(x)) for x in self._states[self._place(variable)]))
-        variable, rate = unwrap_variable(variable), tf.cast(learning_rate, tf.float64)
-        decay = self.weight_decay if self._decays(variable) else 0.0
-        clock = state.clock.assign_add(tf.stack([1.0, tf.math.log1p(-rate * decay)]))
-        step = tf.cast(self.iterations, tf.float64) + 1
-        update = self._update_rows if is_sparse(gradient) else self._update_all
-        update(gradient, variable, state, tf.convert_to_tensor(clock), rate, step, bool(decay))
+        slots = self._states[self._place(variable)]
+        state = _State(*(local_copy(unwrap_variable(slot)) for slot in slots))
+        part = Rows(gradient) if is_sparse(gradient) else Whole()
+        values, dtype = values_of(gradient), state.velocity.dtype
+        rate, step = tf.cast(learning_rate, tf.float64), tf.cast(self.iterations, tf.float64) + 1
+        weight_decay = self.weight_decay if self._decays(variable) else 0.0
 
-    def _update_rows(
-        self,
-        gradient: tf.IndexedSlices,
-        variable: tf.Variable,
-        state: _State,
-        clock: tf.Tensor,
-        rate: tf.Tensor,
-        step: tf.Tensor,
-        decays: bool,
-    ) -> None:
-        values, rows, dtype = gradient.values, gradient.indices, state.velocity.dtype
-        kept, lost = self._decay(clock - state.stamps.sparse_read(rows), state.velocity)
-        velocity = kept * state.velocity.sparse_read(rows) + tf.square(values) * (1 - self.beta_2)
+        tick = tf.stack([1.0, tf.math.log1p(-rate * weight_decay)])
+        stamps = part.read(state.stamps)
+        elapsed = state.clock.assign_add(tick) - stamps
+        kept, lost = self._decay(elapsed, state.velocity)
+        velocity = kept * part.read(state.velocity) + tf.square(values) * (1 - self.beta_2)
+        # This is the clock. XLA would copy all stamps if the write did not depend on the read.
+        part.write(state.stamps, stamps + elapsed)
+        part.write(state.velocity, velocity)
+
         root = tf.sqrt(1 - self.beta_2**step)
-        change = values * tf.cast(rate * root, dtype)
-        change /= tf.sqrt(velocity) + tf.cast(self.epsilon * root, dtype)
-        if decays:
-            with tf.control_dependencies([values]):  # See `_allow_shared_reads`.
-                change += lost * tf.cast(variable.sparse_read(rows), dtype)
-
-        rows = without_spares(rows, variable.shape[0])
-        state.velocity.scatter_update(tf.IndexedSlices(velocity, rows))
-        stamps = tf.broadcast_to(clock, [tf.size(rows), 2])
-        state.stamps.scatter_update(tf.IndexedSlices(stamps, rows))
-        variable.scatter_sub(tf.IndexedSlices(tf.cast(change, variable.dtype), rows))
-        _allow_shared_reads(variable)
-
-    def _update_all(
-        self,
-        gradient: tf.Tensor,
-        variable: tf.Variable,
-        state: _State,
-        clock: tf.Tensor,
-        rate: tf.Tensor,
-        step: tf.Tensor,
-        decays: bool,
-    ) -> None:
-        if state.momentum is None:
-            raise ValueError(
-                "A variable in `sparse_only` must get a tf.IndexedSlices. Received: a dense "
-                f"gradient for {variable.name!r}, as the exact loss or a regulariser gives."
-            )
-        kept, lost = self._decay(clock - state.stamps, state.velocity)
-        momentum = state.momentum + (gradient - state.momentum) * (1 - self.beta_1)
-        velocity = kept * state.velocity + tf.square(gradient) * (1 - self.beta_2)
-        rate *= tf.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
-        change = momentum * tf.cast(rate, momentum.dtype) / (tf.sqrt(velocity) + self.epsilon)
-        if decays:
-            change += lost * tf.cast(variable, change.dtype)
-
-        state.momentum.assign(momentum)
-        state.velocity.assign(velocity)
-        state.stamps.assign(tf.broadcast_to(clock, state.stamps.shape))
-        variable.assign_sub(tf.cast(change, variable.dtype))
+        if is_sparse(gradient):
+            direction, size, epsilon = values, rate * root, self.epsilon * root
+        else:  # Keras's Adam, which adds epsilon before it corrects the second moment.
+            direction = state.momentum + (values - state.momentum) * (1 - self.beta_1)
+            part.write(state.momentum, direction)
+            size, epsilon = rate * root / (1 - self.beta_1**step), self.epsilon
+        denominator = tf.sqrt(velocity) + tf.cast(epsilon, dtype)
+        change = direction * tf.cast(size, dtype) / denominator
+        if weight_decay:
+            change += lost * tf.cast(part.read(variable), dtype)
+        part.subtract(variable, tf.cast(change, variable.dtype))
 
     def _decay(self, elapsed: tf.Tensor, like: tf.Variable) -> tuple[tf.Tensor, tf.Tensor]:
         """The share of each row's second moment that is kept, and of its weights that is lost."""
@@ -225,16 +200,6 @@ class _Divisible(tf.IndexedSlices):
         return tf.IndexedSlices(self.values / divisor, self.indices)
 
 
-def _allow_shared_reads(variable: tf.Variable) -> None:
-    """Lets Keras's `Embedding`, which reads its whole table, do so without a copy.
-
-    After any access by rows, TensorFlow copies a variable for each such reader. It also makes a
-    copy if that access comes while a reader is at work, so ours wait for the forward pass.
-    """
-    if not in_xla():
-        tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
-
-
 def _name_of(variable: Any) -> str:
     return variable.path if isinstance(variable, keras.Variable) else variable.name
 
@@ -247,4 +212,11 @@ def _require_number(name: str, value: Any, rule: str, holds: Any) -> None:
 def _read_patterns(patterns: Any) -> tuple[str, ...]:
     if not isinstance(patterns, list | tuple) or not all(isinstance(x, str) for x in patterns):
         raise TypeError(f"`sparse_only` must be a list of name patterns. Received: {patterns!r}.")
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(
+                f"`sparse_only` must hold regular expressions. Received: {pattern!r} ({error})."
+            ) from None
     return tuple(patterns)

@@ -27,12 +27,16 @@ class Scoring:
     def offsets(self, bias: tf.Tensor) -> tf.Tensor:
         return bias if self.temperature is None else bias / self.temperature
 
+    def operand(self, matrix: tf.Tensor) -> tf.Tensor:
+        """`matrix` in the type that `product` multiplies in."""
+        return tf.cast(matrix, self.product_dtype)
+
     def product(self, a: tf.Tensor, b: tf.Tensor, **transposes: bool) -> tf.Tensor:
-        """A matrix product whose sums and result keep the type of `a`."""
-        if self.product_dtype == a.dtype:
+        """A matrix product whose sums and result are never in half precision."""
+        dtype = type_of_sums(self.product_dtype)
+        if self.product_dtype == dtype:
             return tf.matmul(a, b, **transposes)
-        halves = tf.cast(a, self.product_dtype), tf.cast(b, self.product_dtype)
-        return tf.matmul(*halves, output_type=a.dtype, **transposes)
+        return tf.matmul(self.operand(a), self.operand(b), output_type=dtype, **transposes)
 
     def backpropagate(
         self, d_logits: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor
@@ -85,7 +89,9 @@ def _read_temperature(temperature: Any, dtype: tf.DType) -> tf.Tensor | None:
 
 
 def column_sums(matrix: tf.Tensor) -> tf.Tensor:
-    """`reduce_sum(matrix, 0)`, as a product, which on the CPU takes half the time."""
+    """`reduce_sum(matrix, 0)`. XLA fuses that; the CPU's kernel takes twice a product's time."""
+    if in_xla():
+        return tf.reduce_sum(matrix, 0)
     return tf.matmul(tf.ones([1, tf.shape(matrix)[0]], matrix.dtype), matrix)[0]
 
 

@@ -40,6 +40,7 @@ _OPTIONS = (
     "similarity",
     "temperature",
     "exclude",
+    "max_tokens",
     "training",
 )
 
@@ -239,7 +240,7 @@ def sampled_loss_function(
         bias: `[V]` or None.
         num_sampled: The number of ids in a draw.
         **options: `sampler`, `negatives`, `seed`, `label_smoothing`, `similarity`,
-            `temperature`, `exclude` and `training`, as for `sampled_softmax_loss`.
+            `temperature`, `exclude`, `max_tokens` and `training`, as for `sampled_softmax_loss`.
 
     Returns:
         A function from `labels` `[N]` and `logits` `[N, H]` to `[N]` losses.

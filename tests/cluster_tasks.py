@@ -47,6 +47,7 @@ def workers():
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     assert strategy.num_replicas_in_sync == 2
     expected = replicas.after_one_large_batch(keras.optimizers.Adam(0.1), 2)
+    expected_by_rows = replicas.after_row_adam_on_one_device(2)
     with strategy.scope():
         model = make_model(tied=True, sampler=replicas.fixed_draw)
         model.compile(keras.optimizers.Adam(0.1), metrics=[ssl.Perplexity()])
@@ -56,15 +57,20 @@ def workers():
     assert history["val_perplexity"][-1] == pytest.approx(np.exp(exact), rel=1e-5)
 
     with strategy.scope():
-        head, optimizer = ssl.SampledSoftmax(V, S), keras.optimizers.SGD()
+        model = make_model(tied=True, sampler=replicas.fixed_draw)
+        model.compile(ssl.RowLossScaleOptimizer(replicas.row_adam()))
+    model.fit(x, y, epochs=2, shuffle=False, verbose=0)
+    assert_all_close(weights_of(model), expected_by_rows, 1e-5)
+
+    with strategy.scope():
+        head, optimizer = ssl.SampledSoftmax(V, S), replicas.row_adam()
         head.build([None, H])
         optimizer.build(head.trainable_variables)
 
     def step():
         with tf.GradientTape() as tape:
             loss = head.loss([[1, V - 1]], tf.ones([1, 2, H]))
-        gradients = ssl.merge_rows(tape.gradient(loss, head.trainable_variables))
-        optimizer.apply(gradients, head.trainable_variables)
+        optimizer.apply(tape.gradient(loss, head.trainable_variables))
         return tf.distribute.get_replica_context().all_gather(loss[None], 0)
 
     run = tf.function(lambda: strategy.run(step))
@@ -95,7 +101,7 @@ def servers():
         head = ssl.SampledSoftmax(V, S, sampler=ssl.UniformSampler(), seed=3)
         head.build([None, H])
         shards = [part for whole in head.trainable_variables for part in whole.value.variables]
-        optimizer = keras.optimizers.SGD(0.5)
+        optimizer = replicas.row_adam()
         optimizer.build(shards)
     assert len({shard.device for shard in shards[:2]}) == len(running) - 1 == 2
     labels, hidden = [[1, V - 1, 1]], np.random.default_rng(0).normal(size=[1, 3, H]).astype("f")
@@ -111,11 +117,12 @@ def servers():
     assert 0 < traffic_of(lambda: coordinator.schedule(train).fetch()) < FEW_BYTES
     assert traffic_of(lambda: coordinator.schedule(evaluate).fetch()) > V * H * 4
 
+    local = replicas.row_adam()
     for number in range(2):
         with tf.GradientTape() as tape:
             options = {"num_sampled": S, "sampler": ssl.UniformSampler(), "seed": [3, number]}
             loss = ssl.sampled_softmax_loss(labels, hidden, table, bias, **options)
-        keras.optimizers.SGD(0.5).apply(tape.gradient(loss, [table, bias]), [table, bias])
+        local.apply(tape.gradient(loss, [table, bias]), [table, bias])
     assert_all_close([v.numpy() for v in head.trainable_variables], [table, bias], 1e-5)
     exact = ssl.full_softmax_loss(labels, hidden, table, bias)
     assert coordinator.schedule(evaluate).fetch() == pytest.approx(float(exact), rel=1e-5)

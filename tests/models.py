@@ -70,3 +70,11 @@ def dense_step(model, optimizer, x, y):
 
 def weights_of(model):
     return [variable.numpy() for variable in model.trainable_variables]
+
+
+def table_sized_ops(function, *arguments):
+    """The nodes of a `tf.function`, in its branches too, whose result has a row for each class."""
+    graph = function.get_concrete_function(*arguments).graph.as_graph_def(add_shapes=True)
+    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+    shapes = [(node, x) for node in nodes for x in node.attr["_output_shapes"].list.shape]
+    return [node for node, shape in shapes if shape.dim and shape.dim[0].size == V]

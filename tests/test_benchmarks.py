@@ -5,9 +5,13 @@ import functools
 import numpy as np
 import pytest
 
+import compiled_programs
+import gpu_cases
 import harness
 import keras_fit
+import sampled_seq_loss as ssl
 import speed
+import step
 
 
 def test_the_stated_shape():
@@ -31,8 +35,27 @@ def test_the_contenders_agree():
 
 def test_fit_and_the_custom_loop_take_the_same_steps():
     problem = harness.make_problem(8, hidden_size=8, vocab_size=3000)
-    step, tables = keras_fit.custom_step(problem, "sgd"), []
-    tables.append(keras_fit.fit(problem, "sgd", 2, lambda: tables.append(step())))
+    custom, tables = keras_fit.custom_step(problem, "SGD"), []
+    tables.append(keras_fit.fit(problem, "SGD", 2, lambda: tables.append(custom())))
     one, other = (table.numpy() - problem.table.numpy() for table in tables[-2:])
     assert np.abs(one).max() > 1e-4
     np.testing.assert_allclose(one, other, atol=1e-7)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_timed_step_trains(tied):
+    problem = harness.make_problem(8, hidden_size=8, vocab_size=3000)
+    run = step.make_step(problem, optimizer=functools.partial(ssl.RowAdam, 0.03), tied=tied)
+    losses = [float(run()) for _ in range(65)]
+    assert losses[64] < losses[0] - 0.5  # The same batch again.
+
+
+@pytest.mark.parametrize("program", ["sampled", "exact"])
+def test_the_gpu_check_passes_right_results_and_finds_each_wrong_one(program):
+    case = gpu_cases.Case(program, gpu_cases.Shape(1500, 8, 64, 8, 16))
+    inputs = gpu_cases.make_inputs(case.shape) | {"weights": gpu_cases.checked_weights(case.shape)}
+    results = compiled_programs.compiled(case)(*(inputs[name] for name in case.input_names))
+    assert max(gpu_cases.errors(case, results).values()) < 0.01
+    for place in (0, 1, 2, 4 if program == "sampled" else 3):
+        spoilt = [x * 1.05 if i == place else x for i, x in enumerate(results)]
+        assert max(gpu_cases.errors(case, spoilt).values()) > 0.03

@@ -77,6 +77,24 @@ def merge_rows(case):
     return use
 
 
+def optimizer(make):
+    def start(case):
+        update = make()
+        update.build([case.table])
+        case.tracked = [variable.value for variable in update.variables]
+
+        def use(labels, hidden, weights):
+            # Each replica has the whole batch, so it takes its share.
+            replicas = tf.distribute.get_strategy().num_replicas_in_sync
+            rows = update.scale_loss(tf.stop_gradient(tf.reshape(hidden, [-1, 3])) / replicas)
+            update.apply([tf.IndexedSlices(tf.cast(rows, hidden.dtype), tf.reshape(labels, [-1]))])
+            return tf.identity(case.table)
+
+        return use
+
+    return start
+
+
 def layer(case):
     head = case.head()
 
@@ -122,6 +140,10 @@ CASES = {
     "full_softmax_loss": loss(ssl.full_softmax_loss),
     "token_log_probs": loss(ssl.token_log_probs),
     "merge_rows": merge_rows,
+    "RowAdam": optimizer(lambda: ssl.RowAdam(0.5, epsilon=1.0, weight_decay=0.5, clipnorm=2.0)),
+    "RowLossScaleOptimizer": optimizer(
+        lambda: ssl.RowLossScaleOptimizer(ssl.RowAdam(0.5, epsilon=1.0), 4.0)
+    ),
     "SampledSoftmax": layer,
     "SequenceModel": model,
     "Perplexity": perplexity,

@@ -8,7 +8,7 @@ from tensorflow.python.distribute.sharded_variable import ShardedVariable
 
 import sampled_seq_loss as ssl
 from sampled_seq_loss import _internals
-from tests.support import MODES, make_batch, run
+from tests.support import MODES, make_batch, mirrored, run
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -70,3 +70,17 @@ def test_layers_of_is_depth_first_and_lists_a_shared_layer_once():
 @pytest.mark.parametrize("name", ["_default_save_signature", "_maybe_symbolic_build"])
 def test_keras_still_has_the_hooks_that_the_model_replaces(name):
     assert name in vars(_internals.ModelHooks) and hasattr(keras.Model, name)
+
+
+@pytest.mark.parametrize(
+    "name", ["_clip_gradients", "_all_reduce_sum_gradients", "_apply_weight_decay"]
+)
+def test_keras_still_has_the_hooks_that_the_optimizer_replaces(name):
+    assert name in vars(_internals.OptimizerHooks) and hasattr(keras.optimizers.Adam, name)
+
+
+def test_in_update():
+    with mirrored().scope():
+        variable, seen = tf.Variable(0.0), []
+        mirrored().extended.update(variable, lambda _: seen.append(_internals.in_update()))
+        assert seen == [True, True] and not _internals.in_update()

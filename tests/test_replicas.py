@@ -16,6 +16,7 @@ from tests.models import (
     make_model,
     numpy_logits,
     numpy_losses,
+    table_sized_ops,
     weights_of,
 )
 from tests.support import assert_all_close, mirrored
@@ -90,14 +91,59 @@ def test_fit_makes_the_update_of_one_large_batch(make_optimizer):
     assert_all_close(weights_of(model), expected, 1e-5)
 
 
+def row_adam():
+    return ssl.RowAdam(0.1, epsilon=0.01, weight_decay=0.5, global_clipnorm=0.1)
+
+
+def after_row_adam_on_one_device(steps):
+    twin = make_model(tied=True, sampler=fixed_draw)
+    twin.compile(row_adam(), run_eagerly=True)
+    for _ in range(steps):
+        twin.train_on_batch(X, Y)
+    return weights_of(twin)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_row_adam_needs_no_merging_and_reads_only_rows(scaled):
+    strategy = mirrored()
+    with strategy.scope():
+        model = make_model(tied=True, sampler=fixed_draw)
+        optimizer = ssl.RowLossScaleOptimizer(row_adam()) if scaled else row_adam()
+        optimizer.build(model.trainable_variables)
+
+    def step(batch):
+        with tf.GradientTape() as tape:
+            loss = model.head.loss(batch[1], model.body(batch[0]), normalizer=np.count_nonzero(Y))
+            loss = optimizer.scale_loss(loss)
+        optimizer.apply(tape.gradient(loss, model.trainable_variables))
+
+    run = tf.function(lambda batch: strategy.run(step, [batch]))
+    (batch,) = strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensors((X, Y)))
+    for _ in range(2):
+        run(batch)
+    assert_all_close(weights_of(model), after_row_adam_on_one_device(2), 1e-5)
+    for variable in [*model.trainable_variables, *optimizer.variables]:
+        np.testing.assert_array_equal(*strategy.experimental_local_results(variable.value))
+    whole = table_sized_ops(run, batch)
+    assert all(op.op == "ReadVariableOp" and "embedding" in op.name for op in whole)
+
+
 @pytest.mark.filterwarnings("ignore:Converting sparse IndexedSlices")
-def test_an_overflow_on_the_second_replica_skips_the_step():
+@pytest.mark.parametrize(
+    ("scaling", "inner"),
+    [
+        (keras.optimizers.LossScaleOptimizer, keras.optimizers.SGD),
+        (ssl.RowLossScaleOptimizer, ssl.RowAdam),
+    ],
+    ids=["Keras's", "ours"],
+)
+def test_an_overflow_on_the_second_replica_skips_the_step(scaling, inner):
     with mirrored().scope():
         model = make_model()
         model.body.layers[0].embeddings.assign(
             np.where(np.arange(V)[:, None] == 5, np.inf, [1] * H)
         )
-        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 1024.0))
+        model.compile(scaling(inner(), 1024.0))
     before = weights_of(model)
     model.fit(np.array([[1], [5]]), np.array([[1], [1]]), shuffle=False, verbose=0)
     assert_all_close(weights_of(model), before, 0)

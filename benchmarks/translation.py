@@ -1,0 +1,90 @@
+"""Times the translation example's whole model: `python benchmarks/translation.py --train=FILE`."""
+
+import pathlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl import flags
+
+import corpus
+import harness
+import sampled_seq_loss
+import speed
+import timing
+import training
+import translate
+
+_WARM_UP, _STEPS = 2, 40
+
+
+def make_step(
+    model: translate.Translator, loss: Callable[..., tf.Tensor], batches: Sequence[corpus.Batch]
+) -> Callable[[], float]:
+    """A step on the next batch: with `RowAdam` for our loss, and Keras's Adam for the others."""
+    model(tuple(map(tf.constant, batches[0])))
+    variables, remaining, ours = model.trainable_variables, iter(batches), loss is speed.ours
+    optimizer = sampled_seq_loss.RowAdam(global_clipnorm=1.0) if ours else keras.optimizers.Adam()
+    optimizer.build(variables)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None], tf.int32)] * 2)
+    def step(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+        labels = tf.cast(target[:, 1:], tf.int64)
+        weights = tf.cast(labels != corpus.PAD, tf.float32)
+        with tf.GradientTape() as tape:
+            hidden = model((source, target[:, :-1]))
+            value = loss(labels, hidden, weights, model.table.value, model.bias.value)
+        gradients = tape.gradient(value, variables)
+        # Quicker than the `global_clipnorm` of Keras's Adam, which makes them dense.
+        optimizer.apply(gradients if ours else tf.clip_by_global_norm(gradients, 1.0)[0])
+        return value
+
+    return lambda: float(step(*next(remaining)))
+
+
+def report(title: str, batches: list[corpus.Batch], make_model: Callable[[], Any]) -> None:
+    contenders = {
+        "ours": speed.ours,
+        "flattened tf.nn and Adam": speed.flattened,
+        "dense softmax and Adam": speed.dense,
+    }
+    steps = [make_step(make_model(), loss, batches) for loss in contenders.values()]
+    seconds = np.array(timing.take_turns(steps, len(batches)))[:, _WARM_UP:].sum(1) / 1000
+    labels = [target[:, 1:] for _, target in batches[_WARM_UP:]]
+    tokens = sum(map(np.count_nonzero, labels))
+    print(f"{title}: {tokens / sum(x.size for x in labels):.0%} real tokens")
+    for name, time in zip(contenders, seconds, strict=True):
+        print(f"  {name:26}{tokens / time:8,.0f} tokens/s{time / seconds[0]:8.2f}x", flush=True)
+
+
+def main() -> None:
+    pairs = corpus.read_pairs(training.TRAIN.value, translate.MAX_LENGTH.value)
+    source, target = (corpus.Vocabulary(side) for side in zip(*pairs, strict=True))
+    examples = [(source.encode(one), target.encode(other)) for one, other in pairs]
+    size, count = training.BATCH_SIZE.value, _WARM_UP + timing.scaled(_STEPS)
+    if len(target) <= speed.NUM_SAMPLED or len(examples) < size * count:
+        raise corpus.InputError(
+            f"--train must have {size * count:,} pairs and over {speed.NUM_SAMPLED:,} target "
+            f"words. Received: {len(examples):,} and {len(target):,}."
+        )
+
+    def make_model() -> translate.Translator:
+        keras.utils.set_random_seed(0)
+        return translate.Translator(len(source), target, training.HIDDEN_SIZE.value)
+
+    print(f"{harness.describe_machine()}; V={len(target):,}")
+    picks = np.random.default_rng(0).permutation(len(examples))[: size * count].reshape(count, -1)
+    report("Random batches", [corpus.pad([examples[i] for i in x]) for x in picks], make_model)
+    report(
+        "Batches of similar lengths", list(corpus.batches(examples, size, 0))[:count], make_model
+    )
+
+
+if __name__ == "__main__":
+    flags.mark_flag_as_required("train")
+    training.run(main)

@@ -1,0 +1,46 @@
+"""Reads and writes the part of a variable that a gradient covers."""
+
+import tensorflow as tf
+
+from sampled_seq_loss._indexing import without_spares
+from sampled_seq_loss._internals import in_xla
+
+
+class Whole:
+    """All of a variable, for a dense gradient."""
+
+    def read(self, variable: tf.Variable) -> tf.Tensor:
+        return variable.value()
+
+    def write(self, variable: tf.Variable, values: tf.Tensor) -> None:
+        variable.assign(values)
+
+    def subtract(self, variable: tf.Variable, values: tf.Tensor) -> None:
+        variable.assign_sub(values)
+
+
+class Rows:
+    """The rows of a sparse gradient that `merge_rows` has merged.
+
+    Keras's `Embedding` reads its whole table, which costs nothing while TensorFlow shares the
+    memory. It copies instead after any access by rows, and during one that meets such a reader.
+    So an access waits for the gradient, and the last one turns sharing on again.
+    """
+
+    def __init__(self, gradient: tf.IndexedSlices) -> None:
+        with tf.control_dependencies([gradient.values]):
+            self._ids = tf.identity(gradient.indices)
+
+    def read(self, variable: tf.Variable) -> tf.Tensor:
+        return variable.sparse_read(self._ids)
+
+    def write(self, variable: tf.Variable, values: tf.Tensor) -> None:
+        variable.scatter_update(self._slices(variable, values))
+
+    def subtract(self, variable: tf.Variable, values: tf.Tensor) -> None:
+        variable.scatter_sub(self._slices(variable, values))
+        if not in_xla():
+            tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+
+    def _slices(self, variable: tf.Variable, values: tf.Tensor) -> tf.IndexedSlices:
+        return tf.IndexedSlices(values, without_spares(self._ids, variable.shape[0]))
