@@ -7,7 +7,7 @@ JAX_VENV ?= .venv-jax
 OLDEST := 'tensorflow==2.16.*' 'keras==3.10.*'
 # What `test-oldest` runs: where the library meets Keras, private APIs, and every way of running.
 OLDEST_TESTS ?= tests/test_conformance.py tests/test_internals.py tests/test_model_saving.py \
-	tests/test_model.py tests/test_replicas.py
+	tests/test_model.py tests/test_replicas.py tests/test_row_adam.py
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-oldest lint wheel-check export-check benchmark
@@ -41,12 +41,12 @@ benchmark: $(VENV)/installed
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install -q -e '.[dev]'
+	$(VENV)/bin/python -m pip install -q --no-compile -e '.[dev]'
 	touch $@
 
 $(OLDEST_VENV)/installed: setup.cfg Makefile
 	$(PYTHON) -m venv $(OLDEST_VENV)
-	$(OLDEST_VENV)/bin/python -m pip install -q -e '.[test]' $(OLDEST)
+	$(OLDEST_VENV)/bin/python -m pip install -q --no-compile -e '.[test]' $(OLDEST)
 	touch $@
 
 $(JAX_VENV)/installed: Makefile

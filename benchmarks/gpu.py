@@ -86,13 +86,22 @@ def start_runtime() -> Any:
 
         return compiled_programs.TensorFlowRuntime()
     directory = pathlib.Path(PROGRAMS.value)
-    if missing := sorted(
-        x.file_name for x in own_cases() if not (directory / x.file_name).exists()
-    ):
-        sys.exit(f"Error: {directory} lacks {missing[0]}. Export with the same --small setting.")
+    for path in sorted(directory / case.file_name for case in own_cases()):
+        if not path.exists():
+            sys.exit(f"Error: there is no {path}. Run --export first, with the same --small.")
     import jax_runtime
 
     return jax_runtime.JaxRuntime(directory)
+
+
+def export(directory: pathlib.Path) -> None:
+    import compiled_programs
+
+    try:
+        compiled_programs.export(own_cases(), directory)
+    except (OSError, ValueError) as error:
+        sys.exit(f"Error: --export needs a writable folder and a recent TensorFlow: {error}")
+    print(f"Wrote {len(own_cases())} programs to {directory}.")
 
 
 def start_torch(on_gpu: bool) -> dict[str, Any]:
@@ -124,12 +133,15 @@ def run(shape: Shape, pairs: list[tuple[str, str]], runtime: Any, torch: dict[st
             timing.show(title, [*(time / _CALLS_IN_A_TURN for time in times), ratio])
 
 
-def main(_: list[str]) -> None:
+def main(arguments: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
+    if arguments[1:]:
+        raise app.UsageError(f"Unexpected argument {arguments[1]!r}. Use --export or --programs.")
+    timing.check_only(" / ".join(pair) for pairs in comparisons().values() for pair in pairs)
+    if not importlib.util.find_spec("tensorflow" if PROGRAMS.value is None else "jax"):
+        sys.exit("Error: --programs needs JAX, and everything else needs TensorFlow.")
     if EXPORT.value:
-        import compiled_programs
-
-        compiled_programs.export(own_cases(), pathlib.Path(EXPORT.value))
+        export(pathlib.Path(EXPORT.value))
         return
     runtime = start_runtime()
     if not (runtime.on_gpu or SMALL.value):
@@ -141,4 +153,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    flags.adopt_module_key_flags(timing)
     app.run(main)

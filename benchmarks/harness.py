@@ -81,6 +81,8 @@ def compare(pair: Sequence[Callable[[], Any]], rounds: int) -> tuple[float, ...]
 
 def report(comparisons: Iterable[tuple[str, int, Callable[[], Any]]]) -> None:
     """Runs and prints each title, number of rounds, and function that builds two contenders."""
+    comparisons = list(comparisons)
+    timing.check_only(title for title, _, _ in comparisons)
     for title, rounds, build in comparisons:
         if timing.ONLY.value in title:
             timing.show(title, compare(build(), timing.scaled(rounds)))

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from absl import app
+from absl import app, flags
 
 import harness
 import sampled_seq_loss
+import timing
 
 NUM_SAMPLED, NUM_SAMPLED_PER_SEQUENCE = 1024, 128
 
@@ -104,4 +105,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    flags.adopt_module_key_flags(timing)
     app.run(main)

@@ -11,11 +11,12 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from absl import app
+from absl import app, flags
 
 import harness
 import sampled_seq_loss
 import speed
+import timing
 
 _MAX_TOKENS = 1536  # The batch has 1,442 real tokens.
 
@@ -85,4 +86,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    flags.adopt_module_key_flags(timing)
     app.run(main)

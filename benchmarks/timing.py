@@ -2,13 +2,20 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from absl import flags
+from absl import app, flags
 
 ONLY = flags.DEFINE_string("only", "", "Run just the comparisons whose title contains this.")
 ROUNDS = flags.DEFINE_float("rounds", 1.0, "Scales the number of timed rounds.", lower_bound=0)
+
+
+def check_only(titles: Iterable[str]) -> None:
+    """Refuses an `--only` that would run nothing."""
+    known = list(titles)
+    if not any(ONLY.value in title for title in known):
+        raise app.UsageError(f"--only must be part of one of {known}. Received: {ONLY.value!r}.")
 
 
 def scaled(rounds: int) -> int:

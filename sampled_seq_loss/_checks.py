@@ -7,10 +7,11 @@ flag, which `poison` turns into NaN.
 
 import contextlib
 import contextvars
+import math
 import numbers
 import re
 import string
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -53,6 +54,12 @@ def require_positive_int(name: str, value: Any) -> None:
     """Requires `value` to be an int of 1 or more."""
     if not is_integer(value) or value < 1:
         raise ValueError(f"`{name}` must be an int, 1 or more. Received: {value!r}.")
+
+
+def require_number(name: str, value: Any, rule: str, holds: Callable[[Any], bool]) -> None:
+    """Requires `value` to be a finite number for which `holds` is true, as `rule` words it."""
+    if not (is_number(value) and math.isfinite(value) and holds(value)):
+        raise ValueError(f"`{name}` must be a finite number {rule}. Received: {value!r}.")
 
 
 def is_integer(value: Any) -> bool:

@@ -27,8 +27,7 @@ def fused_losses(
     candidates: Candidates,
 ) -> tf.Tensor:
     """The `[N]` sampled losses."""
-    # Fetching rows while a tied `Embedding` reads the table would make TensorFlow copy it.
-    with tf.control_dependencies([tokens.hidden]):
+    with tf.control_dependencies([tokens.hidden]):  # See `allow_shared_reads`.
         fetched = table.fetch(candidates.ids, tokens.labels, tokens.hidden.dtype)
     rows, bias, drawn_at, label_at = fetched
     log_weights = tf.math.log(candidates.weights)

@@ -66,6 +66,18 @@ def add_at(values: tf.Tensor, places: tf.Tensor, updates: tf.Tensor) -> tf.Tenso
     return tf.raw_ops.ScatterNdNonAliasingAdd(input=values, indices=places, updates=updates)
 
 
+def allow_shared_reads(table: Any) -> None:
+    """Call this after an access to a variable's rows, for the sake of Keras's `Embedding`.
+
+    That layer reads its whole table, which costs nothing while TensorFlow shares the memory. It
+    copies instead after any access by rows, until this undoes it; and also during an access that
+    meets such a reader, so ours wait for the forward pass.
+    """
+    is_local = not isinstance(table, tf.distribute.DistributedValues)
+    if isinstance(table, tf.Variable) and is_local and hasattr(table, "handle") and not in_xla():
+        tf.raw_ops.DisableCopyOnRead(resource=table.handle)
+
+
 def distinct(ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The distinct `ids`, and where each of `ids` stands among them.
 

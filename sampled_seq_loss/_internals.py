@@ -93,7 +93,11 @@ class ModelHooks:
 
 
 class OptimizerHooks:
-    """Replaces three private parts of a Keras optimiser's `apply`. Needs `_prepare`."""
+    """Replaces private parts of an optimiser's `apply`. Needs `_check_gradients`, `_prepare`."""
+
+    def _backend_apply_gradients(self: Any, grads: Any, trainable_variables: Any) -> None:
+        self._check_gradients(grads, trainable_variables)
+        keras.optimizers.Optimizer._backend_apply_gradients(self, grads, trainable_variables)
 
     def _clip_gradients(self: Any, grads: list[Any]) -> list[Any]:
         """Keras clips each replica's share, repeated rows and all, and may make it dense."""
@@ -106,16 +110,11 @@ class OptimizerHooks:
     def _apply_weight_decay(self, variables: Any) -> None:
         """Keras rewrites every row, so `update_step` takes this over."""
 
-    @property
-    def _built_with(self: Any) -> list[Any]:
-        """The variables that `build` got, or none before that."""
-        return self._trainable_variables
-
     def _place(self: Any, variable: Any) -> int:
         """The position in `build` of a variable, or of the one that it is a replica's copy of."""
         return self._get_variable_index(variable)
 
     def _decays(self: Any, variable: Any) -> bool:
         """Whether there is weight decay, and `exclude_from_weight_decay` left it to `variable`."""
-        original = self._built_with[self._place(variable)]
+        original = self._trainable_variables[self._place(variable)]
         return bool(self.weight_decay) and self._use_weight_decay(original)

@@ -17,18 +17,14 @@ from sampled_seq_loss._checks import (
     type_of_sums,
 )
 from sampled_seq_loss._keras_objects import require_tensorflow_backend, restore, serializable
-from sampled_seq_loss._losses import (
-    check_sampling,
-    read_training,
-    sampled_softmax_loss,
-    without_autograph,
-)
+from sampled_seq_loss._losses import check_sampling, read_training, sampled_softmax_loss
 from sampled_seq_loss._packing import read_hidden
 from sampled_seq_loss._padding import check_ignore_class
 from sampled_seq_loss._samplers import SampleRequest
 from sampled_seq_loss._scoring import read_scoring
 from sampled_seq_loss._sequences import is_ragged
 from sampled_seq_loss._table import read_table
+from sampled_seq_loss._tracing import without_autograph
 
 # The layer's attributes that are arguments of `sampled_softmax_loss`.
 _LOSS_OPTIONS = (

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from sampled_seq_loss._checks import require_number, require_positive_int
 from sampled_seq_loss._keras_objects import serializable
 from sampled_seq_loss._merging import values_of
 from sampled_seq_loss._replicas import sum_over_replicas
@@ -24,6 +25,26 @@ class RowLossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     >>> table.numpy().tolist(), float(optimizer.scale_loss(1.0))
     ([1.0, 1.0], 512.0)
     """
+
+    def __init__(
+        self,
+        inner_optimizer: keras.optimizers.Optimizer,
+        initial_scale: float = 2.0**15,
+        dynamic_growth_steps: int = 2000,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(inner_optimizer, keras.optimizers.Optimizer):
+            raise TypeError(
+                "`inner_optimizer` must be a Keras optimiser object, such as RowAdam(). "
+                f"Received: {inner_optimizer!r}."
+            )
+        require_number("initial_scale", initial_scale, "above 0", lambda x: x > 0)
+        require_positive_int("dynamic_growth_steps", dynamic_growth_steps)
+        super().__init__(inner_optimizer, float(initial_scale), dynamic_growth_steps, **kwargs)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        """Passes the call on to the inner optimiser, which Keras's wrapper does not."""
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
     def check_finite(self, grads: list[Any]) -> tf.Tensor:
         """Whether every gradient is finite, on every replica."""

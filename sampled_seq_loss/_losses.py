@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -20,13 +20,7 @@ from sampled_seq_loss._samplers import LogUniformSampler, SampleRequest
 from sampled_seq_loss._scoring import Scoring, read_scoring
 from sampled_seq_loss._seeds import next_seed
 from sampled_seq_loss._table import Table, read_table
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def without_autograph(function: _Function) -> _Function:
-    """The control flow here is explicit, and converting it would add seconds to every trace."""
-    return tf.autograph.experimental.do_not_convert(function)
+from sampled_seq_loss._tracing import without_autograph
 
 
 @without_autograph

@@ -60,11 +60,6 @@ def merge_on_first_replica(gradients: list[Any]) -> list[Any]:
     return map_values(lambda x: tf.where(tf.equal(replica_id(), 0), x, x - x), whole)
 
 
-def zero_if(condition: tf.Tensor, gradients: list[Any]) -> list[Any]:
-    """`gradients`, or if the scalar `condition` holds, zeros in place of even NaN."""
-    return map_values(lambda x: tf.where(condition, tf.zeros_like(x), x), gradients)
-
-
 def is_sparse(gradient: Any) -> bool:
     return isinstance(gradient, tf.IndexedSlices)
 

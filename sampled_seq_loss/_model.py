@@ -15,12 +15,12 @@ from sampled_seq_loss._internals import ModelHooks, in_xla, keras_mask, layers_o
 from sampled_seq_loss._keras_objects import require_tensorflow_backend, restore, serializable
 from sampled_seq_loss._layer import SampledSoftmax
 from sampled_seq_loss._loss_scaling import RowLossScaleOptimizer
-from sampled_seq_loss._merging import merge_on_first_replica, merge_rows, zero_if
+from sampled_seq_loss._merging import merge_on_first_replica, merge_rows
 from sampled_seq_loss._model_inputs import declared_inputs, pad_ragged, serving_signature, symbolic
 from sampled_seq_loss._packing import PADDING_ADVICE, Tokens
 from sampled_seq_loss._padding import from_sample_weight
 from sampled_seq_loss._reduction import UNREDUCED, reduce
-from sampled_seq_loss._replicas import logs_of_all_replicas, share_of_replica
+from sampled_seq_loss._replicas import call_unless, logs_of_all_replicas, share_of_replica
 from sampled_seq_loss._row_adam import RowAdam
 from sampled_seq_loss._sequences import is_ragged
 
@@ -172,9 +172,14 @@ class SequenceModel(ModelHooks, keras.Model):
             loss = self.optimizer.scale_loss(loss)
         variables = self.trainable_weights
         gradients, logs = tape.gradient(loss, variables), _surplus_log(tokens)
-        if logs:  # The error comes after the step, which must not leave NaN in the weights.
-            gradients = zero_if(logs[SURPLUS] > 0, gradients)
-        self.optimizer.apply(_merge_for(self.optimizer, gradients), variables)
+
+        def update(gradients: list[Any]) -> None:
+            self.optimizer.apply(_merge_for(self.optimizer, gradients), variables)
+
+        if logs:  # The error comes after the step, which must leave the weights as they were.
+            call_unless(logs[SURPLUS] > 0, update, gradients)
+        else:
+            update(gradients)
         return logs_of_all_replicas(super().metrics) | logs
 
     def test_step(self, data: Any) -> dict[str, Any]:

@@ -60,9 +60,9 @@ class Tokens:
         """The same tokens with weight 1. The sign keeps the NaN that marks bad input under XLA."""
         return dataclasses.replace(self, weights=tf.sign(tf.abs(self.weights)))
 
-    def any_bad(self, axis: int | None = None) -> tf.Tensor:
-        """Whether bad input is marked anywhere along an axis of `[B, T]`, or at all."""
-        return tf.reduce_any(tf.math.is_nan(self.weights), axis)
+    def any_bad(self) -> tf.Tensor:
+        """Whether bad input is marked anywhere."""
+        return tf.reduce_any(tf.math.is_nan(self.weights))
 
     def pick(self, grid: tf.Tensor) -> tf.Tensor:
         """Each token's entry of a `[B, T, ...]` tensor."""
@@ -72,6 +72,9 @@ class Tokens:
         """Weighted per-token `values` as `[B, T]`, with zero at padding."""
         places = tf.stack([self.rows, self.steps], 1)
         grid = tf.scatter_nd(places, tf.where(self.real, values, 0), tf.shape(self.weights))
+        if in_xla():
+            # A bad token may not be among the packed ones, and its NaN must reach the gradient.
+            grid += tf.where(tf.math.is_nan(self.weights), tf.reduce_sum(values), 0)
         return grid * self.weights
 
     def like_input(self, grid: tf.Tensor) -> Any:

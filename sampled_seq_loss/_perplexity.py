@@ -9,10 +9,10 @@ from sampled_seq_loss._checks import reworded
 from sampled_seq_loss._internals import is_keras_softmax, lower_is_better
 from sampled_seq_loss._keras_objects import require_tensorflow_backend, serializable
 from sampled_seq_loss._logits import logit_losses
-from sampled_seq_loss._losses import without_autograph
 from sampled_seq_loss._packing import PADDING_ADVICE
 from sampled_seq_loss._padding import check_ignore_class, from_sample_weight
 from sampled_seq_loss._reduction import reduce
+from sampled_seq_loss._tracing import without_autograph
 
 _WORDING = {
     PADDING_ADVICE: "If that is padding, set `ignore_class` or `sample_weight`.",

@@ -25,7 +25,7 @@ def reduce(losses: tf.Tensor, tokens: Tokens, reduction: str, normalizer: Any) -
         )
     if reduction == "none":
         return tokens.like_input(tokens.unpack(losses))
-    total = _total(losses, tokens, 1 if reduction == "per_sequence" else None)
+    total = tf.reduce_sum(tokens.unpack(losses), 1 if reduction == "per_sequence" else None)
     if reduction not in _MEANS:
         return total
     return total / _denominator(tokens, reduction, normalizer)
@@ -36,12 +36,7 @@ def legacy_mean(
 ) -> tf.Tensor:
     """The weighted sum along `axis` over that of the `[B, T]` `shares`, or 0 if that is 0."""
     denominator = tf.reduce_sum(tf.cast(shares, losses.dtype), axis)
-    return _total(losses, tokens, axis) * tf.math.reciprocal_no_nan(denominator)
-
-
-def _total(losses: tf.Tensor, tokens: Tokens, axis: int | None) -> tf.Tensor:
-    # A bad token may have no state to carry its NaN into the gradient, so its sum does.
-    return poison(tf.reduce_sum(tokens.unpack(losses), axis), tokens.any_bad(axis))
+    return tf.reduce_sum(tokens.unpack(losses), axis) * tf.math.reciprocal_no_nan(denominator)
 
 
 def _denominator(tokens: Tokens, reduction: str, normalizer: Any) -> tf.Tensor:

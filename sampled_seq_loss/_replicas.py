@@ -1,5 +1,6 @@
 """Sums across the replicas of a `tf.distribute` strategy. Without one, nothing changes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -44,6 +45,19 @@ def share_of_replica(size: tf.Tensor) -> Any:
     if count_replicas() == 1:
         return 1.0
     return tf.math.divide_no_nan(size, sum_over_replicas(size))
+
+
+def call_unless(condition: tf.Tensor, function: Callable[[Any], None], argument: Any) -> None:
+    """Calls `function` unless `condition` holds on any replica, in a branch that all share."""
+
+    def decide(strategy: tf.distribute.Strategy, flag: Any, argument: Any) -> None:
+        def call() -> None:
+            strategy.extended.call_for_each_replica(function, args=(argument,))
+
+        tf.cond(strategy.experimental_local_results(flag)[0] > 0, lambda: None, call)
+
+    flag = sum_over_replicas(tf.cast(condition, tf.float32))
+    tf.distribute.get_replica_context().merge_call(decide, args=(flag, argument))
 
 
 def logs_of_all_replicas(metrics: list[Any]) -> dict[str, tf.Tensor]:

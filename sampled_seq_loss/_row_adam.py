@@ -1,6 +1,5 @@
 """Adam whose cost, for a sparse gradient, follows the rows in it."""
 
-import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,12 +7,13 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from sampled_seq_loss._checks import is_number, type_of_sums
+from sampled_seq_loss._checks import is_number, require_number, type_of_sums
 from sampled_seq_loss._clipping import clip
 from sampled_seq_loss._internals import OptimizerHooks, unwrap_variable
 from sampled_seq_loss._keras_objects import require_tensorflow_backend, serializable
 from sampled_seq_loss._merging import is_sparse, values_of, whole_gradients
 from sampled_seq_loss._replicas import local_copy
+from sampled_seq_loss._tracing import without_autograph
 from sampled_seq_loss._updating import Rows, Whole
 
 
@@ -24,6 +24,7 @@ class _State(NamedTuple):
     """
 
     momentum: Any  # None for a variable in `sparse_only`
+    momentum_stamp: Any  # The number of updates at the last dense one; None like `momentum`
     velocity: Any
     clock: Any  # [2]: the number of updates, and the sum of their log(1 - rate * weight_decay)
     stamps: Any  # [rows, 2]: the clock at each row's last update
@@ -82,35 +83,48 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
                 f"Concatenate the micro-batches' IndexedSlices instead. Received: {steps!r}."
             )
         for name, value in {"beta_1": beta_1, "beta_2": beta_2}.items():
-            _require_number(name, value, "from 0 to below 1", lambda x: 0 <= x < 1)
-        _require_number("epsilon", epsilon, "above 0", lambda x: x > 0)
+            require_number(name, value, "from 0 to below 1", lambda x: 0 <= x < 1)
+        require_number("epsilon", epsilon, "above 0", lambda x: x > 0)
         for name in ("clipnorm", "global_clipnorm", "clipvalue", "loss_scale_factor"):
             if kwargs.get(name) is not None:
-                _require_number(name, kwargs[name], "above 0, or None", lambda x: x > 0)
+                require_number(name, kwargs[name], "above 0, or None", lambda x: x > 0)
         if weight_decay is not None:
-            _require_number("weight_decay", weight_decay, "from 0 on, or None", lambda x: x >= 0)
+            require_number("weight_decay", weight_decay, "from 0 on, or None", lambda x: x >= 0)
         if is_number(learning_rate):
-            _require_number("learning_rate", learning_rate, "from 0 on", lambda x: x >= 0)
+            require_number("learning_rate", learning_rate, "from 0 on", lambda x: x >= 0)
             learning_rate = float(learning_rate)
+            if learning_rate * (weight_decay or 0) >= 1:
+                raise ValueError(
+                    "`weight_decay` must be below 1 / `learning_rate`, or one step would wipe out "
+                    f"the weights. Received: {weight_decay} and {learning_rate}."
+                )
         super().__init__(learning_rate, weight_decay=weight_decay, **kwargs)
         self.beta_1, self.beta_2, self.epsilon = float(beta_1), float(beta_2), float(epsilon)
         self.sparse_only = _read_patterns(sparse_only)
         self._strategy = tf.distribute.get_strategy()
+        self._names: list[str] = []
 
     def build(self, variables: Sequence[Any]) -> None:
         if self.built:
             return
         variables = list(variables)
+        # A loaded model's variables may have other paths than those that `sparse_only` is for.
+        loaded = len(self._names) == len(variables)
+        names = list(self._names) if loaded else [_name_of(variable) for variable in variables]
         for pattern in self.sparse_only:
-            if not any(re.search(pattern, _name_of(variable)) for variable in variables):
+            if not any(re.search(pattern, name) for name in names):
                 raise ValueError(
                     f"Each of `sparse_only` must match a variable's name. Received: {pattern!r}, "
-                    f"for the variables {[_name_of(variable) for variable in variables]}."
+                    f"for the variables {names}."
                 )
         super().build(variables)
-        self._states = [list(self._new_state(variable)) for variable in variables]
+        self._names = names if self.sparse_only else []
+        self._states = [
+            list(self._new_state(variable, any(re.search(x, name) for x in self.sparse_only)))
+            for variable, name in zip(variables, names, strict=True)
+        ]
 
-    def _new_state(self, variable: Any) -> _State:
+    def _new_state(self, variable: Any, sparse_only: bool) -> _State:
         stored, shape = unwrap_variable(variable), tuple(variable.shape)
         # In half precision beta_2 * v rounds to v, and small squares to zero.
         dtype = type_of_sums(stored.dtype).name
@@ -121,27 +135,32 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
 
         with self._strategy.extended.colocate_vars_with(stored):
             return _State(
-                momentum=None if self._is_sparse_only(variable) else add("momentum", shape, dtype),
+                momentum=None if sparse_only else add("momentum", shape, dtype),
+                momentum_stamp=None if sparse_only else add("momentum_stamp", (), "float64"),
                 velocity=add("velocity", shape, dtype),
                 clock=add("clock", (2,), "float64"),
                 stamps=add("stamps", (*shape[:1], 2), "float64"),
             )
 
+    @without_autograph
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         """Updates the variables. There is no need for `merge_rows` first."""
-        variables = None if trainable_variables is None else list(trainable_variables)
-        for gradient, variable in zip(grads, variables or self._built_with, strict=False):
-            if gradient is not None and not is_sparse(gradient) and self._is_sparse_only(variable):
-                raise ValueError(
-                    "A variable in `sparse_only` must get a tf.IndexedSlices. Received: a dense "
-                    f"gradient for {_name_of(variable)!r}, as from the exact loss or a regulariser."
-                )
         if self.loss_scale_factor is not None:
             grads = [_Divisible(x.values, x.indices) if is_sparse(x) else x for x in grads]
-        super().apply(grads, variables)
+        super().apply(grads, trainable_variables)
 
-    def _is_sparse_only(self, variable: Any) -> bool:
-        return any(re.search(pattern, _name_of(variable)) for pattern in self.sparse_only)
+    def _check_gradients(self, gradients: list[Any], variables: list[Any]) -> None:
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if not is_sparse(gradient) and self._state_of(variable).momentum is None:
+                raise ValueError(
+                    "A variable in `sparse_only` must get a tf.IndexedSlices. Received: a dense "
+                    f"gradient for {_name_of(variable)!r}. The exact loss gives one, and so do "
+                    "`num_sampled` >= V and a regulariser."
+                )
+
+    def _state_of(self, variable: Any) -> _State:
+        slots = self._states[self._place(variable)]
+        return _State(*(local_copy(unwrap_variable(slot)) for slot in slots))
 
     def _prepare(self, gradients: list[Any]) -> list[Any]:
         whole = whole_gradients([tf.cast(x, type_of_sums(x.dtype)) for x in gradients])
@@ -149,16 +168,15 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         """Updates one variable with a gradient that has each row once."""
-        slots = self._states[self._place(variable)]
-        state = _State(*(local_copy(unwrap_variable(slot)) for slot in slots))
-        part = Rows(gradient) if is_sparse(gradient) else Whole()
-        values, dtype = values_of(gradient), state.velocity.dtype
+        state = self._state_of(variable)
+        part, dtype = Rows(gradient) if is_sparse(gradient) else Whole(), state.velocity.dtype
+        values = tf.cast(values_of(gradient), dtype)
         rate, step = tf.cast(learning_rate, tf.float64), tf.cast(self.iterations, tf.float64) + 1
         weight_decay = self.weight_decay if self._decays(variable) else 0.0
 
         tick = tf.stack([1.0, tf.math.log1p(-rate * weight_decay)])
-        stamps = part.read(state.stamps)
-        elapsed = state.clock.assign_add(tick) - stamps
+        clock, stamps = tf.convert_to_tensor(state.clock.assign_add(tick)), part.read(state.stamps)
+        elapsed = clock - stamps
         kept, lost = self._decay(elapsed, state.velocity)
         velocity = kept * part.read(state.velocity) + tf.square(values) * (1 - self.beta_2)
         # This is the clock. XLA would copy all stamps if the write did not depend on the read.
@@ -169,8 +187,10 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
         if is_sparse(gradient):
             direction, size, epsilon = values, rate * root, self.epsilon * root
         else:  # Keras's Adam, which adds epsilon before it corrects the second moment.
-            direction = state.momentum + (values - state.momentum) * (1 - self.beta_1)
+            share = tf.cast(self.beta_1 ** tf.maximum(clock[0] - state.momentum_stamp, 1), dtype)
+            direction = share * state.momentum + values * (1 - self.beta_1)
             part.write(state.momentum, direction)
+            part.write(state.momentum_stamp, clock[0])
             size, epsilon = rate * root / (1 - self.beta_1**step), self.epsilon
         denominator = tf.sqrt(velocity) + tf.cast(epsilon, dtype)
         change = direction * tf.cast(size, dtype) / denominator
@@ -190,7 +210,16 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
     def get_config(self) -> dict[str, Any]:
         names = "beta_1", "beta_2", "epsilon"
         config = {name: getattr(self, name) for name in names}
-        return super().get_config() | config | {"sparse_only": list(self.sparse_only)}
+        config |= {"sparse_only": list(self.sparse_only), "variable_names": list(self._names)}
+        return super().get_config() | config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "RowAdam":
+        config = dict(config)
+        names = config.pop("variable_names", [])
+        optimizer = super().from_config(config, custom_objects)
+        optimizer._names = list(names)
+        return optimizer
 
 
 class _Divisible(tf.IndexedSlices):
@@ -202,11 +231,6 @@ class _Divisible(tf.IndexedSlices):
 
 def _name_of(variable: Any) -> str:
     return variable.path if isinstance(variable, keras.Variable) else variable.name
-
-
-def _require_number(name: str, value: Any, rule: str, holds: Any) -> None:
-    if not (is_number(value) and math.isfinite(value) and holds(value)):
-        raise ValueError(f"`{name}` must be a finite number {rule}. Received: {value!r}.")
 
 
 def _read_patterns(patterns: Any) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from sampled_seq_loss._checks import FLOAT_TYPES, as_tensor
-from sampled_seq_loss._indexing import distinct, with_dense_gradient
+from sampled_seq_loss._indexing import allow_shared_reads, distinct, with_dense_gradient
 from sampled_seq_loss._internals import in_xla, shards_of, unwrap_variable
 from sampled_seq_loss._replicas import local_copy
 
@@ -43,6 +43,8 @@ class Table:
         unique, positions = distinct(tf.concat([tf.reshape(drawn, [-1]), labels], 0))
         drawn_at, label_at = tf.split(positions, [tf.size(drawn), tf.size(labels)])
         rows = tf.cast(_lookup(self.embeddings, unique), dtype)
+        for shard in self.embeddings:
+            allow_shared_reads(local_copy(shard))
         bias = _lookup(self.bias, unique) if self.bias else tf.zeros_like(unique)
         drawn_at = tf.ensure_shape(tf.reshape(drawn_at, tf.shape(drawn)), drawn.shape)
         return rows, tf.cast(bias, dtype), drawn_at, label_at

@@ -2,8 +2,7 @@
 
 import tensorflow as tf
 
-from sampled_seq_loss._indexing import without_spares
-from sampled_seq_loss._internals import in_xla
+from sampled_seq_loss._indexing import allow_shared_reads, without_spares
 
 
 class Whole:
@@ -20,15 +19,10 @@ class Whole:
 
 
 class Rows:
-    """The rows of a sparse gradient that `merge_rows` has merged.
-
-    Keras's `Embedding` reads its whole table, which costs nothing while TensorFlow shares the
-    memory. It copies instead after any access by rows, and during one that meets such a reader.
-    So an access waits for the gradient, and the last one turns sharing on again.
-    """
+    """The rows of a sparse gradient that `merge_rows` has merged."""
 
     def __init__(self, gradient: tf.IndexedSlices) -> None:
-        with tf.control_dependencies([gradient.values]):
+        with tf.control_dependencies([gradient.values]):  # See `allow_shared_reads`.
             self._ids = tf.identity(gradient.indices)
 
     def read(self, variable: tf.Variable) -> tf.Tensor:
@@ -39,8 +33,7 @@ class Rows:
 
     def subtract(self, variable: tf.Variable, values: tf.Tensor) -> None:
         variable.scatter_sub(self._slices(variable, values))
-        if not in_xla():
-            tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+        allow_shared_reads(variable)
 
     def _slices(self, variable: tf.Variable, values: tf.Tensor) -> tf.IndexedSlices:
         return tf.IndexedSlices(values, without_spares(self._ids, variable.shape[0]))

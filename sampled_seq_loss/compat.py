@@ -11,11 +11,12 @@ from sampled_seq_loss._checks import as_tensor, one_of, reworded
 from sampled_seq_loss._keras_objects import require_tensorflow_backend, restore, serializable
 from sampled_seq_loss._legacy_shapes import as_sequences
 from sampled_seq_loss._logits import function_losses, is_one_hot, logit_losses
-from sampled_seq_loss._losses import check_sampling, sampled_softmax_loss, without_autograph
+from sampled_seq_loss._losses import check_sampling, sampled_softmax_loss
 from sampled_seq_loss._packing import PADDING_ADVICE, Tokens
 from sampled_seq_loss._padding import from_sample_weight
 from sampled_seq_loss._reduction import UNREDUCED, legacy_mean, reduce
 from sampled_seq_loss._replicas import count_replicas, share_of_replica, sum_over_replicas
+from sampled_seq_loss._tracing import without_autograph
 
 __all__ = ["SequenceLoss", "sampled_loss_function", "sequence_loss", "sparse_softmax_cross_entropy"]
 

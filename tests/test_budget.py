@@ -66,9 +66,8 @@ def test_under_xla_an_overflow_gives_nan_for_the_tokens_without_room_and_for_any
     np.testing.assert_allclose(
         run("xla", functools.partial(scores, max_tokens=4), *inputs), expected
     )
-    for result in loss_and_gradients(
-        "xla", LOSSES["batch"], BATCH, weights=BATCH.weights, max_tokens=6
-    ):
+    options = {"weights": BATCH.weights, "max_tokens": 6, "reduction": "none"}
+    for result in loss_and_gradients("xla", LOSSES["batch"], BATCH, **options):
         assert np.isnan(result).any()
 
 
@@ -101,11 +100,13 @@ def test_a_compiled_keras_model_raises_on_an_overflow_and_keeps_its_weights():
     assert_all_close([logs[name] for name in logs], [expected[name] for name in logs], 1e-4)
     assert_all_close(weights_of(model), weights_of(twin), 1e-4)
 
+    state = [*model.trainable_variables, *model.optimizer.variables]
+    before = [variable.numpy() for variable in state]
     for call in (model.fit, model.evaluate):
         with pytest.raises(tf.errors.InvalidArgumentError, match=r"=12 real tokens. Received: 15"):
             call(*too_long, verbose=0)
+    assert_all_close([variable.numpy() for variable in state], before, 0)
     assert np.isfinite(model.evaluate(*fits, verbose=0)).all()
-    assert all(np.isfinite(variable.numpy()).all() for variable in model.optimizer.variables)
     assert (
         ssl.SampledSoftmax.from_config(make_model(max_tokens=9).head.get_config()).max_tokens == 9
     )

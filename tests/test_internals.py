@@ -73,7 +73,13 @@ def test_keras_still_has_the_hooks_that_the_model_replaces(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["_clip_gradients", "_all_reduce_sum_gradients", "_apply_weight_decay"]
+    "name",
+    [
+        "_backend_apply_gradients",
+        "_clip_gradients",
+        "_all_reduce_sum_gradients",
+        "_apply_weight_decay",
+    ],
 )
 def test_keras_still_has_the_hooks_that_the_optimizer_replaces(name):
     assert name in vars(_internals.OptimizerHooks) and hasattr(keras.optimizers.Adam, name)

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import sampled_seq_loss as ssl
 from sampled_seq_loss import compat
+from sampled_seq_loss._replicas import call_unless
 from tests.models import (
     H,
     Translator,
@@ -271,3 +272,16 @@ def test_sequence_loss_in_fit_is_the_mean_over_all_replicas():
     options = {"batch_size": 4, "shuffle": False, "verbose": 0}
     losses = [one.fit(*data, **options).history["loss"] for one in (model, twin)]
     assert_all_close([losses[0], *weights_of(model)], [losses[1], *weights_of(twin)], 1e-5)
+
+
+@pytest.mark.parametrize("skipping", [1, 2])
+def test_call_unless_skips_on_all_replicas_or_on_none(skipping):
+    with mirrored().scope():
+        total = tf.Variable(0.0, aggregation=tf.VariableAggregation.SUM)
+
+    def step():
+        number = tf.distribute.get_replica_context().replica_id_in_sync_group
+        call_unless(number == skipping, total.assign_add, tf.cast(number + 1, tf.float32))
+
+    tf.function(lambda: mirrored().run(step))()
+    assert total.numpy() == (0 if skipping == 1 else 3)

@@ -1,3 +1,5 @@
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -120,6 +122,38 @@ def test_dense_and_sparse_gradients_may_alternate():
     assert_all_close(train(make(**options), dense_steps=[1, 4]), keras_adam(**options), 1e-6)
 
 
+def test_sparse_updates_decay_the_first_moment_as_gradients_of_zero_would():
+    def last_move(optimizer, nothing):
+        weight = tf.Variable(np.ones(1))
+        for gradient in [tf.constant(np.ones(1))] * 3 + [nothing] * 20:
+            optimizer.apply([gradient], [weight])
+        before = weight.numpy()
+        optimizer.apply([np.full(1, 0.01, np.float32)])  # Of another type, as Keras allows.
+        return float((weight - before)[0])
+
+    no_rows = tf.IndexedSlices(tf.zeros([0], tf.float64), tf.zeros([0], tf.int32))
+    expected = last_move(keras.optimizers.Adam(beta_2=0.9), tf.zeros([1], tf.float64))
+    assert last_move(ssl.RowAdam(beta_2=0.9), no_rows) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_row_that_another_worker_stamped_later_keeps_a_sane_second_moment():
+    def second_move(stamp):
+        row, optimizer = tf.Variable([0.0]), ssl.RowAdam(beta_2=0.5)
+        gradient = tf.IndexedSlices(tf.ones([1]), tf.constant([0]))
+        optimizer.apply([gradient], [row])
+        next(x for x in optimizer.variables if x.name.endswith("_stamps")).assign([[stamp, 0]])
+        optimizer.apply([gradient])
+        return float(row[0])
+
+    assert second_move(stamp=9.0) == second_move(stamp=1.0) == pytest.approx(-0.002)
+
+
+def test_an_infinite_norm_is_not_clipped_to_a_plausible_update():
+    variables = [tf.Variable([1.0]), tf.Variable([1.0])]
+    ssl.RowAdam(global_clipnorm=1.0).apply([tf.constant([1e30]), tf.ones([1])], variables)
+    assert np.isnan(variables[1].numpy())
+
+
 def test_a_dense_gradient_collects_the_weight_decay_that_rows_owe():
     table, _ = train(make(weight_decay=0.5), dense_steps=[4])
     assert_all_close([table[6]], [keras_adam(weight_decay=0.5)[0][6]], 1e-6)
@@ -167,7 +201,7 @@ def test_sparse_only_saves_the_first_moment_and_refuses_a_dense_gradient():
     plain, lean = make(), make(sparse_only=["^t"])
     assert_all_close(train(lean), train(plain), 0)
     sizes = [sum(np.prod(x.shape) for x in one.variables) for one in (plain, lean)]
-    assert sizes[0] - sizes[1] == TABLE.size
+    assert sizes[0] - sizes[1] == TABLE.size + 1  # And its stamp.
     before = [x.numpy() for x in lean.variables]
     with pytest.raises(ValueError, match=r"`sparse_only` must get .* dense gradient for 't:0'"):
         lean.apply([tf.constant(TABLE), tf.constant(KERNEL)])
@@ -184,6 +218,7 @@ def test_sparse_only_saves_the_first_moment_and_refuses_a_dense_gradient():
         ("beta_2", float("nan")),
         ("epsilon", 0.0),
         ("weight_decay", -0.1),
+        ("weight_decay", 1000.0),
         ("global_clipnorm", 0.0),
         ("loss_scale_factor", "dynamic"),
         ("gradient_accumulation_steps", 2),
@@ -204,6 +239,16 @@ def test_dynamic_loss_scaling_changes_no_update(mode):
     )
 
 
+def test_loss_scaling_checks_its_options_and_passes_an_exclusion_on():
+    for name, value in {"inner_optimizer": "adam", "initial_scale": 0}.items():
+        with pytest.raises((TypeError, ValueError), match=f"`{name}` must .*Received"):
+            ssl.RowLossScaleOptimizer(**{"inner_optimizer": ssl.RowAdam(), name: value})
+    optimizer = ssl.RowLossScaleOptimizer(make(weight_decay=0.5), 1.0)
+    optimizer.exclude_from_weight_decay(var_names=["^t"])
+    expected = by_the_rule(), keras_adam(weight_decay=0.5)[1]
+    assert_all_close(train(optimizer, dtype=np.float32), expected, 1e-5)
+
+
 def test_no_part_of_a_mixed_precision_step_computes_on_the_whole_table():
     keras.mixed_precision.set_global_policy("mixed_float16")
     try:
@@ -222,24 +267,36 @@ def test_no_part_of_a_mixed_precision_step_computes_on_the_whole_table():
     assert "Fill" in {op.op for op in table_sized_ops(step, make_data())}
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_keras_embedding_reads_an_updated_table_without_a_copy(tied):
-    model = make_model(tied=tied)
+@pytest.mark.parametrize("use", ["untied", "tied", "tied and frozen"])
+def test_keras_embedding_reads_its_table_without_a_copy(use):
+    model = make_model(tied=use != "untied")
+    model.body.layers[0].trainable = use != "tied and frozen"
     model.compile(ssl.RowAdam(weight_decay=0.1))
+    model.optimizer.build(model.trainable_variables)
     table = model.body.layers[0].embeddings.value
+    step = tf.function(model.train_step, autograph=False).get_concrete_function(make_data())
+    step(make_data())
+    reads = [table.value(), table.value()]
+    assert np.shares_memory(*(np.asarray(memoryview(read)) for read in reads))
 
-    def address():
-        return np.asarray(memoryview(table.value())).ctypes.data
-
-    model.train_on_batch(*make_data())
-    held, first = table.value(), address()
-    assert first == address() == np.asarray(memoryview(held)).ctypes.data
+    # During the step, too: no access by rows may run while the layer holds the table.
+    ancestors = {}
+    for op in step.graph.get_operations():
+        parents = [x.op for x in op.inputs] + op.control_inputs
+        ancestors[op] = set(parents).union(*(ancestors.get(parent, ()) for parent in parents))
+    (lookup,) = (
+        op for op in ancestors if op.type == "GatherV2" and op.inputs[0].op.type == "ReadVariableOp"
+    )
+    handle = lookup.inputs[0].op.inputs[0]
+    gathers = [op for op in handle.consumers() if op.type == "ResourceGather"]
+    assert gathers and all(lookup in ancestors[op] for op in gathers)
 
 
 @pytest.mark.parametrize("scaled", [False, True])
 def test_a_saved_model_goes_on_as_an_unbroken_one(scaled, tmp_path):
     model = make_model(tied=True, seed=1)
-    options = {"weight_decay": 0.5, "clipnorm": 0.1, "sparse_only": ["embeddings"]}
+    path = model.head.embeddings.path  # Keras 3.10 gives it another when it loads the model.
+    options = {"weight_decay": 0.5, "clipnorm": 0.1, "sparse_only": [path]}
     optimizer = make(**options)
     model.compile(ssl.RowLossScaleOptimizer(optimizer) if scaled else optimizer, run_eagerly=True)
     for seed in range(2):
@@ -270,3 +327,14 @@ def test_an_ordinary_keras_model_trains_its_embedding_by_rows():
     moved = weights_of(model)[0] - before
     # Adam would move rows 1 and 2 again in the second step.
     assert_all_close([moved[[0, 1, 2, 4]]], [np.outer([0, 0.1, 0.1, 0], np.ones(H))], 1e-5)
+
+
+def test_a_compiled_step_does_nothing_to_whole_tables_but_scatter_into_them():
+    model = make_model(tied=True, max_tokens=11)
+    model.compile(ssl.RowAdam(weight_decay=0.1, global_clipnorm=1.0))
+    model.optimizer.build(model.trainable_variables)
+    step = tf.function(model.train_step, autograph=False, jit_compile=True)
+    text = step.experimental_get_compiler_ir(tuple(map(tf.constant, make_data())))("optimized_hlo")
+    kinds = set(re.findall(rf"= f\d\d\[{V}(?:,\d+)?\]\S* ([\w-]+)\(", text))
+    assert kinds & {"scatter", "dynamic-update-slice"}  # Older versions expand a scatter to a loop.
+    assert kinds <= {"scatter", "dynamic-update-slice", "fusion", "parameter", "get-tuple-element"}
