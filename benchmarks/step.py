@@ -19,20 +19,23 @@ import speed
 import timing
 
 _MAX_TOKENS = 1536  # The batch has 1,442 real tokens.
+# Sparse gradients never read the first moment, so leaving it out saves memory and no time.
+_ROW_ADAM = functools.partial(sampled_seq_loss.RowAdam, sparse_only=[".*"])
 
 
 def make_step(
     problem: harness.Problem,
     loss: Callable[..., tf.Tensor] = speed.ours,
-    optimizer: Callable[..., Any] = sampled_seq_loss.RowAdam,
+    optimizer: Callable[..., Any] = _ROW_ADAM,
     tied: bool = False,
     jit_compile: bool = False,
 ) -> Callable[[], tf.Tensor]:
     """With `tied`, the table is a Keras `Embedding`'s, and the gradients are clipped."""
     table, bias, embed = problem.table, problem.bias, None
     if tied:
-        embed = keras.layers.Embedding(*table.shape, lambda shape, dtype: problem.table)
+        embed = keras.layers.Embedding(*table.shape, "zeros")
         embed.build()
+        embed.embeddings.assign(table)
         table = embed.embeddings
     update = optimizer(global_clipnorm=1.0 if tied else None)
     update.build([table, bias])

@@ -8,7 +8,7 @@ import tensorflow as tf
 from sampled_seq_loss._candidates import Candidates
 from sampled_seq_loss._checks import size_of
 from sampled_seq_loss._exclusion import Exclusion
-from sampled_seq_loss._gradients import opaque_gradient
+from sampled_seq_loss._gradients import custom_gradient, opaque_gradient
 from sampled_seq_loss._groups import Groups
 from sampled_seq_loss._indexing import add_at, take
 from sampled_seq_loss._internals import in_xla
@@ -39,7 +39,7 @@ def fused_losses(
     excluded = None if exclusion is None else exclusion.among(candidates.ids, groups.of_token)
 
     # XLA cannot hand a loop's history to a tape outside the compiled function.
-    with_gradient = opaque_gradient if in_xla() else tf.custom_gradient
+    with_gradient = opaque_gradient if in_xla() else custom_gradient
 
     @with_gradient
     def score(

@@ -1,9 +1,30 @@
-"""Hand-written gradients around loops."""
+"""Hand-written gradients, and those around loops."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+
+
+def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`tf.custom_gradient` that lets a traced function, and the tables that it uses, be freed.
+
+    TensorFlow keeps each traced gradient for good, and with it the graph of the tensors that it
+    refers to. Here it gets a weak reference, and the graph the strong one.
+    """
+
+    @tf.custom_gradient
+    def run(*inputs: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
+        outputs, backward = function(*inputs)
+        if tf.executing_eagerly():
+            return outputs, backward
+        graph = tf.compat.v1.get_default_graph()
+        graph.kept_gradients = [*getattr(graph, "kept_gradients", []), backward]
+        weak = weakref.proxy(backward)
+        return outputs, lambda *upstream: weak(*upstream)
+
+    return run
 
 
 def opaque_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -14,7 +35,7 @@ def opaque_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     The price is the second derivative, which raises, as it would otherwise be silently wrong.
     """
 
-    @tf.custom_gradient
+    @custom_gradient
     def run(*inputs: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
         outputs, backward = function(*_hide(inputs))
 
@@ -32,7 +53,7 @@ def _hide(tensors: Any) -> list[tf.Tensor]:
 
 
 def _last_derivative(*gradients: tf.Tensor, sources: list[tf.Tensor]) -> Any:
-    @tf.custom_gradient
+    @custom_gradient
     def guard(*tensors: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
         def backward(*_: tf.Tensor) -> Any:
             raise NotImplementedError(

@@ -6,10 +6,11 @@ from typing import Any
 import tensorflow as tf
 
 from sampled_seq_loss._checks import size_of
+from sampled_seq_loss._gradients import custom_gradient
 from sampled_seq_loss._internals import in_xla
 
 
-@tf.custom_gradient
+@custom_gradient
 def with_dense_gradient(values: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
     """`values`, with any sparse gradient made dense. TensorFlow would do so with a warning."""
 
@@ -25,7 +26,7 @@ def with_dense_gradient(values: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.
 def take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     """`tf.gather` with a dense gradient, for intermediate results."""
 
-    @tf.custom_gradient
+    @custom_gradient
     def gather(values: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
         def backward(upstream: tf.Tensor) -> tf.Tensor:
             return tf.scatter_nd(indices[..., None], upstream, tf.shape(values))
@@ -47,7 +48,7 @@ def select(rows: tf.Tensor, indices: tf.Tensor, used: tf.Tensor) -> tf.Tensor:
     Its gradient gathers, which beats scattering.
     """
 
-    @tf.custom_gradient
+    @custom_gradient
     def gather(rows: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
         def backward(upstream: tf.Tensor) -> tf.Tensor:
             numbers = tf.where(used, tf.range(tf.size(indices)) + 1, 0)

@@ -1,6 +1,8 @@
 """The options of the public losses."""
 
 import functools
+import gc
+import weakref
 
 import keras
 import numpy as np
@@ -139,3 +141,25 @@ def test_a_call_inside_a_mixed_precision_layer_keeps_the_gradient_sparse():
     with tf.GradientTape() as tape:
         loss = head(tf.constant(batch.hidden), labels=tf.constant(batch.labels))
     assert isinstance(tape.gradient(loss, head.table), tf.IndexedSlices)
+
+
+@pytest.mark.skipif(tf.__version__.startswith("2.16"), reason="it keeps a gradient's results too")
+def test_a_traced_step_does_not_keep_its_table_alive():
+    def train():
+        batch = make_batch()
+        table = tf.Variable(batch.table)
+
+        @tf.function(autograph=False)
+        def step(labels, hidden):
+            with tf.GradientTape() as tape:
+                loss = LOSSES["batch"](labels, hidden, table) + LOSSES["full"](
+                    labels, hidden, table
+                )
+            return tape.gradient(loss, table)
+
+        step.get_concrete_function(*map(tf.constant, batch.inputs[:2]))
+        return weakref.ref(table.handle)
+
+    handle = train()
+    gc.collect()
+    assert handle() is None
