@@ -3,7 +3,7 @@
 import dataclasses
 import gc
 import platform
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -73,10 +73,10 @@ def make_problem(
     )
 
 
-def compare(pair: Sequence[Callable[[], Any]], rounds: int) -> tuple[float, ...]:
-    """`timing.compare` for TensorFlow's calls, which on a GPU return before they are done."""
-    on_gpu = bool(tf.config.list_logical_devices("GPU"))
-    return timing.compare(pair, rounds, tf.test.experimental.sync_devices if on_gpu else None)
+def wait() -> None:
+    """On a GPU, TensorFlow's calls return before they are done."""
+    if tf.config.list_logical_devices("GPU"):
+        tf.test.experimental.sync_devices()
 
 
 def report(comparisons: Iterable[tuple[str, int, Callable[[], Any]]]) -> None:
@@ -85,7 +85,7 @@ def report(comparisons: Iterable[tuple[str, int, Callable[[], Any]]]) -> None:
     timing.check_only(title for title, _, _ in comparisons)
     for title, rounds, build in comparisons:
         if timing.ONLY.value in title:
-            timing.show(title, compare(build(), timing.scaled(rounds)))
+            timing.show(title, timing.compare(build(), timing.scaled(rounds), wait))
             gc.collect()  # Traced functions hold their tables in cycles.
 
 

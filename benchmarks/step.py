@@ -1,6 +1,6 @@
 """Times whole steps, with loss, gradients and update: `python benchmarks/step.py`.
 
-The largest vocabulary needs about 17 GB of memory.
+The largest vocabulary needs about 13 GB of memory.
 """
 
 import functools

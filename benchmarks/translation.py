@@ -23,9 +23,14 @@ import translate
 _WARM_UP, _STEPS = 2, 40
 
 
+def no_loss(labels: Any, hidden: Any, weights: Any, table: Any, bias: Any) -> tf.Tensor:
+    """Costs next to nothing, and still needs the whole backward pass."""
+    return tf.reduce_sum(hidden[..., 0] * weights)
+
+
 def make_step(
     model: translate.Translator, loss: Callable[..., tf.Tensor], batches: Sequence[corpus.Batch]
-) -> Callable[[], float]:
+) -> Callable[[], Any]:
     """A step on the next batch: with `RowAdam` for our loss, and Keras's Adam for the others."""
     model(tuple(map(tf.constant, batches[0])))
     variables, remaining, ours = model.trainable_variables, iter(batches), loss is speed.ours
@@ -33,18 +38,20 @@ def make_step(
     optimizer.build(variables)
 
     @tf.function(input_signature=[tf.TensorSpec([None, None], tf.int32)] * 2)
-    def step(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+    def step(source: tf.Tensor, target: tf.Tensor) -> Any:
         labels = tf.cast(target[:, 1:], tf.int64)
         weights = tf.cast(labels != corpus.PAD, tf.float32)
         with tf.GradientTape() as tape:
             hidden = model((source, target[:, :-1]))
             value = loss(labels, hidden, weights, model.table.value, model.bias.value)
         gradients = tape.gradient(value, variables)
+        if loss is no_loss:
+            return gradients
         # Quicker than the `global_clipnorm` of Keras's Adam, which makes them dense.
         optimizer.apply(gradients if ours else tf.clip_by_global_norm(gradients, 1.0)[0])
         return value
 
-    return lambda: float(step(*next(remaining)))
+    return lambda: step(*next(remaining))
 
 
 def report(title: str, batches: list[corpus.Batch], make_model: Callable[[], Any]) -> None:
@@ -52,9 +59,12 @@ def report(title: str, batches: list[corpus.Batch], make_model: Callable[[], Any
         "ours": speed.ours,
         "flattened tf.nn and Adam": speed.flattened,
         "dense softmax and Adam": speed.dense,
+        "no loss and no update": no_loss,
     }
     steps = [make_step(make_model(), loss, batches) for loss in contenders.values()]
-    seconds = np.array(timing.take_turns(steps, len(batches)))[:, _WARM_UP:].sum(1) / 1000
+    seconds = (
+        np.array(timing.take_turns(steps, len(batches), harness.wait))[:, _WARM_UP:].sum(1) / 1000
+    )
     labels = [target[:, 1:] for _, target in batches[_WARM_UP:]]
     tokens = sum(map(np.count_nonzero, labels))
     print(f"{title}: {tokens / sum(x.size for x in labels):.0%} real tokens")
