@@ -42,6 +42,11 @@ class RowLossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         require_positive_int("dynamic_growth_steps", dynamic_growth_steps)
         super().__init__(inner_optimizer, float(initial_scale), dynamic_growth_steps, **kwargs)
 
+    def build(self, var_list: list[Any]) -> None:
+        super().build(var_list)
+        # Keras 3.10 leaves this out, so that `apply` without variables silently updates nothing.
+        keras.optimizers.Optimizer.build(self, var_list)
+
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """Passes the call on to the inner optimiser, which Keras's wrapper does not."""
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
