@@ -44,7 +44,7 @@ def folder(tmp_path):
 
 
 def test_translation_learns_and_a_resumed_run_equals_an_unbroken_one(folder):
-    flags = ["--train=pairs.tsv", "--epochs=25"]
+    flags = ["--train=pairs.tsv", "--epochs=25", "--learning_rate=0.005"]
     whole = run("translate", folder, *flags, "--checkpoint_dir=whole")
     assert perplexity(whole) < 1.2
     assert re.findall("reference: (.*)", whole) == re.findall("model: +(.*)", whole) != []
