@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 from absl import app, flags
 
+import compiled_programs
 import harness
 import sampled_seq_loss
 import timing
@@ -59,15 +60,9 @@ def mapped(labels: Any, hidden: Any, weights: Any, table: Any, bias: Any) -> tf.
 
 
 def bare_matmuls(num_tokens: int) -> Step:
-    """The products that any sampled loss must compute: the logits and two gradients."""
     hidden = tf.random.normal([num_tokens, harness.HIDDEN_SIZE])
     rows = tf.random.normal([NUM_SAMPLED, harness.HIDDEN_SIZE])
-
-    @tf.function(input_signature=[tf.TensorSpec([None, harness.HIDDEN_SIZE])] * 2)
-    def run(hidden: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        logits = tf.matmul(hidden, rows, transpose_b=True)
-        return tf.matmul(logits, rows), tf.matmul(logits, hidden, transpose_a=True)
-
+    run = tf.function(compiled_programs.matmuls, [tf.TensorSpec([None, harness.HIDDEN_SIZE])] * 2)
     return lambda: run(hidden, rows)
 
 

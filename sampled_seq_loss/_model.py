@@ -137,7 +137,7 @@ class SequenceModel(ModelHooks, keras.Model):
             )
         with self.distribute_strategy.scope():
             token_metrics = TokenMetrics(metrics, weighted_metrics)
-        given = keras.optimizers.get(optimizer) if optimizer is not None else None
+        given = keras.optimizers.get(optimizer)
         super().compile(given, None, None, None, None, *args, **kwargs)
         if self.optimizer is not given:  # Keras added its own loss scaling.
             self.optimizer = RowLossScaleOptimizer(given, name=self.optimizer.name)

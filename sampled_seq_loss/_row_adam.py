@@ -169,7 +169,8 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         """Updates one variable with a gradient that has each row once."""
         state = self._state_of(variable)
-        part, dtype = Rows(gradient) if is_sparse(gradient) else Whole(), state.velocity.dtype
+        part = Rows(gradient, variable.shape[0]) if is_sparse(gradient) else Whole()
+        dtype = state.velocity.dtype
         values = tf.cast(values_of(gradient), dtype)
         rate, step = tf.cast(learning_rate, tf.float64), tf.cast(self.iterations, tf.float64) + 1
         weight_decay = self.weight_decay if self._decays(variable) else 0.0

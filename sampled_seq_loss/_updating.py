@@ -21,19 +21,17 @@ class Whole:
 class Rows:
     """The rows of a sparse gradient that `merge_rows` has merged."""
 
-    def __init__(self, gradient: tf.IndexedSlices) -> None:
+    def __init__(self, gradient: tf.IndexedSlices, num_rows: int) -> None:
         with tf.control_dependencies([gradient.values]):  # See `allow_shared_reads`.
             self._ids = tf.identity(gradient.indices)
+        self._written = without_spares(self._ids, num_rows)
 
     def read(self, variable: tf.Variable) -> tf.Tensor:
         return variable.sparse_read(self._ids)
 
     def write(self, variable: tf.Variable, values: tf.Tensor) -> None:
-        variable.scatter_update(self._slices(variable, values))
+        variable.scatter_update(tf.IndexedSlices(values, self._written))
 
     def subtract(self, variable: tf.Variable, values: tf.Tensor) -> None:
-        variable.scatter_sub(self._slices(variable, values))
+        variable.scatter_sub(tf.IndexedSlices(values, self._written))
         allow_shared_reads(variable)
-
-    def _slices(self, variable: tf.Variable, values: tf.Tensor) -> tf.IndexedSlices:
-        return tf.IndexedSlices(values, without_spares(self._ids, variable.shape[0]))
