@@ -15,12 +15,6 @@ def embedding(vocab_size: int, hidden_size: int) -> keras.layers.Embedding:
     return keras.layers.Embedding(vocab_size, hidden_size, embeddings_initializer=initializer)
 
 
-def unigram_bias(vocabulary: corpus.Vocabulary) -> np.ndarray:
-    """From the log frequencies a model starts as a unigram model, and ends better."""
-    smoothed = vocabulary.counts + 0.5
-    return np.log(smoothed / smoothed.sum())
-
-
 def generate(
     next_logits: Callable[[tf.Tensor], tf.Tensor],
     rows: int,

@@ -44,7 +44,7 @@ def make_model(vocabulary: corpus.Vocabulary, loss: str) -> sampled_seq_loss.Seq
         num_sampled=training.NUM_SAMPLED.value if loss == "sampled" else vocab_size,
         tie_to=embed,
         ignore_class=corpus.PAD,
-        bias_initializer=keras.initializers.Constant(decoder.unigram_bias(vocabulary)),
+        bias_initializer=sampled_seq_loss.UnigramBias(vocabulary.counts),
     )
     return sampled_seq_loss.SequenceModel(body, head)
 

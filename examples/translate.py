@@ -41,8 +41,8 @@ class Translator(keras.layers.Layer):
         self.embed = decoder.embedding(len(target), hidden_size)
         self.recur = keras.layers.GRU(hidden_size, return_sequences=True)
         self.normalize = keras.layers.LayerNormalization()
-        self.bias = self.add_weight(shape=[len(target)], initializer="zeros", name="bias")
-        self.bias.assign(decoder.unigram_bias(target))
+        start = sampled_seq_loss.UnigramBias(target.counts)
+        self.bias = self.add_weight(shape=[len(target)], initializer=start, name="bias")
         self.embed_source = decoder.embedding(source_size, hidden_size)
         self.encode = keras.layers.Bidirectional(
             keras.layers.GRU(hidden_size // 2, return_sequences=True, return_state=True)

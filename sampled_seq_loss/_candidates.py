@@ -2,39 +2,49 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from sampled_seq_loss._checks import as_tensor, as_whole_numbers, refuse, require_size, size_of
 from sampled_seq_loss._groups import AXES, Groups
-from sampled_seq_loss._indexing import distinct
+from sampled_seq_loss._indexing import first_columns
 from sampled_seq_loss._internals import in_xla
+from sampled_seq_loss._mixing import EMPTY, join
 from sampled_seq_loss._packing import Tokens
+from sampled_seq_loss._padding import is_ignored
 from sampled_seq_loss._samplers import Draw, SampleRequest
 
 _PARTS = ("ids", "true_expected_count", "sampled_expected_count")
 
 
+class _Checked(NamedTuple):
+    """A valid draw, whose counts carry no gradient."""
+
+    ids: tf.Tensor  # [G, S], int32; some may be EMPTY
+    label_counts: tf.Tensor  # [L]
+    counts: tf.Tensor  # [G, S]
+    bad: tf.Tensor  # [N], the tokens whose draw was invalid
+
+
 @dataclasses.dataclass(frozen=True)
 class Candidates:
-    """Drawn ids with their importance weights, which carry no gradient.
+    """Drawn ids with their importance weights.
 
-    Outside XLA the first copy of an id in a draw has the weight of all copies and the others have
-    none, so a token has at most one hit to remove; a single draw has no later copies at all.
-    Under XLA finding them would take a sort, so each keeps its own weight.
+    Outside XLA the first copy of an id in a draw stands for all copies and the others for none,
+    so a label has at most one hit to remove; a single draw has no later copies at all. Under XLA
+    finding them would take a sort, so each stands for itself.
     """
 
     ids: tf.Tensor  # [G, S], int32
+    copies: tf.Tensor  # [G, S], how many drawn ids each stands for
     weights: tf.Tensor  # [G, S], copies / expected count
-    hits: Any  # [N], the column of the token's own label, or S; under XLA, None
-    label_counts: tf.Tensor  # [N], expected counts
+    hits: Any  # [L], the column of each label, or S; under XLA, None
+    label_counts: tf.Tensor  # [L], expected counts
     bad: tf.Tensor  # [N], the tokens whose candidates are invalid
 
 
-def from_sampler(
-    sampler: Any, request: SampleRequest, tokens: Tokens, groups: Groups
-) -> Candidates:
+def from_sampler(sampler: Any, request: SampleRequest, tokens: Tokens, groups: Groups) -> _Checked:
     """Calls `sampler` and checks its answer."""
     source = "the result of `sampler`"
     ids_shape = [groups.count, request.num_sampled]
@@ -42,7 +52,8 @@ def from_sampler(
     draw, misfit = _read_draw(source, sampler(request), shapes, ["[G, S]", "[N]", "[G, S]"])
     with tf.control_dependencies([misfit]):
         ids = tf.ensure_shape(draw[0], [tf.get_static_value(groups.count), request.num_sampled])
-        return _validate(source, (ids, *draw[1:]), misfit, tokens, groups, request.vocab_size)
+        draw = ids, *draw[1:]
+        return _validate(source, draw, misfit, tokens, groups, request.vocab_size, EMPTY)
 
 
 def from_values(
@@ -52,7 +63,7 @@ def from_values(
     vocab_size: int,
     tokens: Tokens,
     groups: Groups,
-) -> Candidates:
+) -> _Checked:
     """Picks the packed tokens' share of `sampled_values`."""
     source = "`sampled_values`"
     grid = [tokens.batch_size, tokens.num_steps]
@@ -60,6 +71,8 @@ def from_values(
     ids_shape = [*(grid[axis] for axis in axes), num_sampled]
     layout = "[" + "".join("BT"[axis] + ", " for axis in axes) + "S]"
     layouts = [f"{layout} for negatives={negatives!r}", "[B, T]", layout]
+    if tokens.shares is not None:
+        grid, layouts[1] = [*grid, size_of(tokens.shares, 1)], "[B, T, K]"
     if isinstance(sampled_values, tuple | list) and len(sampled_values) == len(_PARTS):
         ids, label_counts, counts = sampled_values
         label_counts = as_tensor(_PARTS[1], label_counts, ragged=True)
@@ -69,8 +82,47 @@ def from_values(
     with tf.control_dependencies([misfit]):
         flat_shape = [math.prod(ids_shape[:-1]), num_sampled]
         ids, counts = (tf.gather(tf.reshape(x, flat_shape), groups.cells) for x in (ids, counts))
-        draw = ids, tokens.pick(label_counts), counts
-    return _validate(source, draw, misfit, tokens, groups, vocab_size)
+        draw = ids, tf.reshape(tokens.pick(label_counts), [-1]), counts
+    return _validate(source, draw, misfit, tokens, groups, vocab_size, None)
+
+
+def nothing(tokens: Tokens, groups: Groups) -> _Checked:
+    """A draw of one empty place, which corrects no label."""
+    ids, dtype = tf.fill([groups.count, 1], EMPTY), tokens.hidden.dtype
+    label_counts, counts = (tf.ones_like(x, dtype) for x in (tokens.labels, ids))
+    return _Checked(ids, label_counts, counts, tf.zeros_like(tokens.real))
+
+
+def with_certain(
+    draw: _Checked, certain: tf.Tensor, bad: tf.Tensor, tokens: Tokens, groups: Groups
+) -> _Checked:
+    """Adds the `[G, K]` `certain` ids to the draw, each with a count of 1."""
+    ids, is_certain = join(certain, draw.ids, tokens.labels, tokens.per_label(groups.of_token))
+    counts = tf.concat([tf.ones_like(certain, draw.counts.dtype), draw.counts], 1)
+    return _Checked(ids, tf.where(~is_certain, draw.label_counts, 1), counts, draw.bad | bad)
+
+
+def merge_copies(draw: _Checked, tokens: Tokens, groups: Groups) -> Candidates:
+    """The draw in the form that is scored."""
+    copies = tf.cast(tf.not_equal(draw.ids, EMPTY), draw.counts.dtype)
+    weights, hits = copies / draw.counts, None
+    # An empty place repeats an id of its draw, so that it touches no other row.
+    ids = tf.where(copies > 0, draw.ids, tf.maximum(tf.reduce_max(draw.ids, 1, keepdims=True), 0))
+    if not in_xla():
+        firsts, hits = first_columns(ids, tokens.labels, tokens.per_label(groups.of_token))
+        width = size_of(ids, 1)
+        targets = firsts + tf.range(groups.count)[:, None] * width
+        copies, weights = (
+            tf.reshape(tf.math.unsorted_segment_sum(x, targets, tf.size(ids)), tf.shape(ids))
+            for x in (copies, weights)
+        )
+        if groups.slots is None:
+            # With nothing to line up with, the later copies can go.
+            is_first = tf.equal(firsts[0], tf.range(width))
+            hits = tf.gather(tf.cumsum(tf.pad(tf.cast(is_first, tf.int32), [[1, 0]])), hits)
+            kept = tf.where(is_first)[:, 0]
+            ids, copies, weights = (tf.gather(x[0], kept)[None] for x in (ids, copies, weights))
+    return Candidates(ids, copies, weights, hits, draw.label_counts, draw.bad & tokens.real)
 
 
 def _read_draw(
@@ -95,14 +147,24 @@ def _read_draw(
 
 
 def _validate(
-    source: str, draw: Draw, misfit: tf.Tensor, tokens: Tokens, groups: Groups, vocab_size: int
-) -> Candidates:
+    source: str,
+    draw: Draw,
+    misfit: tf.Tensor,
+    tokens: Tokens,
+    groups: Groups,
+    vocab_size: int,
+    empty: int | None,
+) -> _Checked:
     given_ids, label_counts, counts = draw
     ids, not_an_id = as_whole_numbers("ids", given_ids, vocab_size)
     counts, bad_counts = _usable(counts, tokens.hidden.dtype)
     usable_label_counts, bad_label_counts = _usable(label_counts, tokens.hidden.dtype)
+    invalid = not_an_id | bad_counts
+    if empty is not None:
+        is_empty = is_ignored(given_ids, empty)
+        ids, invalid = tf.where(is_empty, EMPTY, ids), invalid & ~is_empty
     bad_groups = refuse(
-        not_an_id | bad_counts,
+        invalid,
         f"In {source}, ids must be in [0, V) with V={vocab_size} and have positive, finite "
         "expected counts. Received: id {id} with count {count}, as sample {step} of draw {row}.",
         id=given_ids,
@@ -117,35 +179,7 @@ def _validate(
         count=label_counts,
     )
     bad = misfit | bad_tokens | tf.gather(tf.reduce_any(bad_groups, 1), groups.of_token)
-    if in_xla():
-        return Candidates(ids, 1 / counts, None, usable_label_counts, bad & tokens.real)
-    weights, hits = _merge_copies(ids, 1 / counts, tokens.labels, groups, vocab_size)
-    if groups.slots is None:
-        # With nothing to line up with, the later copies can go.
-        is_first = weights[0] > 0
-        hits = tf.gather(tf.cumsum(tf.pad(tf.cast(is_first, tf.int32), [[1, 0]])), hits)
-        firsts = tf.where(is_first)[:, 0]
-        ids, weights = tf.gather(ids[0], firsts)[None], tf.gather(weights[0], firsts)[None]
-    return Candidates(ids, weights, hits, usable_label_counts, bad & tokens.real)
-
-
-def _merge_copies(
-    ids: tf.Tensor, weights: tf.Tensor, labels: tf.Tensor, groups: Groups, vocab_size: int
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The `weights` and `hits` of `Candidates`."""
-    num_sampled, shape = size_of(ids, 1), tf.shape(ids)
-    drawn = tf.range(tf.size(ids))
-    owners = tf.cast(tf.concat([drawn // num_sampled, groups.of_token], 0), tf.int64)
-    keys = owners * vocab_size + tf.cast(tf.concat([tf.reshape(ids, [-1]), labels], 0), tf.int64)
-    _, kinds = distinct(keys)
-    drawn_kinds, label_kinds = tf.split(kinds, [tf.size(ids), tf.size(labels)])
-    first = tf.math.unsorted_segment_min(drawn, drawn_kinds, tf.size(keys))
-    merged = tf.scatter_nd(
-        tf.gather(first, drawn_kinds)[:, None], tf.reshape(weights, [-1]), tf.shape(drawn)
-    )
-    # A label that was not drawn gets the minimum of nothing, which is the largest int32.
-    hits = tf.minimum(tf.gather(first, label_kinds) - groups.of_token * num_sampled, num_sampled)
-    return tf.ensure_shape(tf.reshape(merged, shape), ids.shape), hits
+    return _Checked(ids, usable_label_counts, counts, bad)
 
 
 def _usable(counts: tf.Tensor, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:

@@ -59,10 +59,13 @@ class TokenMetrics:
         on_logits = []
         for metric, shares in pairs:
             if not isinstance(metric, Perplexity):
+                if tokens.shares is not None:
+                    shares = tf.reshape(shares[:, None] * tokens.shares, [-1])
                 on_logits.append((metric, shares))
                 continue
             if metric.ignore_class is not None:
-                shares *= tf.cast(~is_ignored(tokens.labels, metric.ignore_class), shares.dtype)
+                ignored = tokens.by_token(is_ignored(tokens.labels, metric.ignore_class))
+                shares *= tf.cast(~tf.reduce_any(ignored, 1), shares.dtype)
             total = tf.reduce_sum(tf.math.multiply_no_nan(losses, shares))
             metric.update_from_sum(total, tf.reduce_sum(shares))
         if on_logits:
@@ -75,14 +78,15 @@ def _update_in_chunks(
     vocab_size: int,
     project: Callable[..., tf.Tensor],
 ) -> None:
-    size = tf.size(tokens.labels)
+    size, owners = tf.size(tokens.labels), tokens.per_label(tf.range(tf.size(tokens.rows)))
     width = tf.minimum(max(_CHUNK_LOGITS // vocab_size, _MIN_TOKENS), size)
 
     def add_chunk(start: tf.Tensor) -> list[tf.Tensor]:
         # Under XLA the last chunk is filled up, with weight zero.
         places = start + tf.range(width if in_xla() else tf.minimum(width, size - start))
         inside, places = places < size, tf.minimum(places, size - 1)
-        logits = project(tf.cast(tf.gather(tokens.hidden, places), tokens.input_dtype))
+        states = tf.gather(tokens.hidden, tf.gather(owners, places))
+        logits = project(tf.cast(states, tokens.input_dtype))
         labels = tf.gather(tokens.labels, places)
         for metric, weights in pairs:
             shares = tf.where(inside, tf.gather(weights, places), 0)

@@ -34,12 +34,12 @@ def exact_losses(
     queries, offsets = scoring.queries(tokens.hidden), scoring.offsets(table.whole_bias(dtype))
     summaries = []
     for shard, first in zip(table.embeddings, first_ids(table.embeddings), strict=True):
-        blocks = _Blocks(first, int(shard.shape[0]), tokens.labels, scoring, exclusion, wanted)
+        blocks = _Blocks(first, int(shard.shape[0]), tokens, scoring, exclusion, wanted)
         shard_offsets = offsets[first : first + blocks.size]
         summaries.append(blocks.summarise(queries, tf.convert_to_tensor(shard), shard_offsets))
     log_masses, label_logits, logit_sums = zip(*summaries, strict=True)
 
-    target = tf.add_n(label_logits)
+    target = tokens.mean_over_labels(tf.add_n(label_logits))
     if scoring.smoothing:
         allowed = table.vocab_size - (0 if exclusion is None else exclusion.count())
         mean_logit = tf.add_n(logit_sums) / tf.cast(tf.maximum(allowed, 1), dtype)
@@ -64,20 +64,21 @@ class _Blocks:
         self,
         first: int,
         size: int,
-        labels: tf.Tensor,
+        tokens: Tokens,
         scoring: Scoring,
         exclusion: Exclusion | None,
         wanted: Any,
     ) -> None:
-        self.first, self.size, self.labels = first, size, labels - first
+        self.first, self.size, self.labels = first, size, tokens.labels - first
+        self.tokens = tokens
         self.scoring, self.exclusion = scoring, exclusion
         self.compiled = in_xla()  # A tape outside a compiled function traces the gradient later.
-        self.width = _block_width(size, tf.size(labels))
+        self.width = _block_width(size, tf.size(tokens.rows))
         self.count = (size - 1) // self.width + 1
         self.visited = self.count * tf.cast(wanted, tf.int32)
 
     def summarise(self, queries: tf.Tensor, rows: tf.Tensor, offsets: tf.Tensor) -> Triple:
-        """Per token: the log of the total mass, the label's logit, and the sum of the logits.
+        """Each token's log of the total mass, each label's logit, and each token's sum of logits.
 
         The second is 0 if the label is in another shard, and the third without smoothing.
         """
@@ -105,8 +106,10 @@ class _Blocks:
             mass = mass * tf.exp(peak - new_peak) + tf.reduce_sum(masses, 1)
             return new_peak, mass, label_logit, logit_sum
 
-        zeros = tf.zeros_like(self.labels, offsets.dtype)
-        sums = self._loop(add_block, zeros + offsets.dtype.min, zeros, zeros, zeros)
+        zeros, per_label = (
+            tf.zeros_like(x, offsets.dtype) for x in (self.tokens.rows, self.labels)
+        )
+        sums = self._loop(add_block, zeros + offsets.dtype.min, zeros, per_label, zeros)
         peak, mass, label_logit, logit_sum = sums
         # A shard whose every class is dropped has no mass; its log must stay finite.
         return peak + tf.math.log(tf.maximum(mass, 1)), label_logit, logit_sum
@@ -158,7 +161,7 @@ class _Blocks:
     def _add_at_labels(self, block: tf.Tensor, matrix: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
         places, inside = self._label_places(block)
         values = tf.where(inside, values, 0)
-        if not self.compiled:
+        if not self.compiled or self.tokens.shares is not None:
             return add_at(matrix, places, values)
         # XLA fuses a comparison into its neighbours, but not a scatter.
         return matrix + tf.where(tf.equal(places[:, 1:], tf.range(self.width)), values[:, None], 0)
@@ -196,4 +199,5 @@ class _Blocks:
         """Where each token's label is among the block's logits, and whether it is there at all."""
         columns = self.labels - block * self.width
         inside = (columns >= 0) & (columns < self.width) & (self.labels < self.size)
-        return tf.stack([tf.range(tf.size(columns)), tf.where(inside, columns, 0)], 1), inside
+        owners = self.tokens.per_label(tf.range(tf.size(self.tokens.rows)))
+        return tf.stack([owners, tf.where(inside, columns, 0)], 1), inside

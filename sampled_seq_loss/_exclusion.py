@@ -5,11 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from sampled_seq_loss._checks import as_tensor, as_whole_numbers, refuse, require_size, size_of
+from sampled_seq_loss._id_sets import read_id_sets
 from sampled_seq_loss._indexing import count_below, starts_run
 from sampled_seq_loss._packing import Tokens
-from sampled_seq_loss._padding import is_ignored
-from sampled_seq_loss._sequences import is_ragged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,47 +53,14 @@ def read_exclusion(
     """Validates `exclude`, and refuses the tokens whose label it holds."""
     if exclude is None:
         return None, tokens
-    exclude = as_tensor("exclude", exclude, ragged=True)
-    if exclude.shape.rank not in (1, 2):
-        raise ValueError(f"`exclude` must be [K] or [B, K]. Received: shape {exclude.shape}.")
-    per_row = exclude.shape.rank == 2
-    if is_ragged(exclude):
-        values, ends = exclude.values, tf.cast(exclude.row_splits, tf.int32)
-        sets = count_below(ends, tf.range(tf.size(values)) + 1) - 1
-        num_sets = size_of(ends, 0) - 1
-    else:
-        values, num_sets = tf.reshape(exclude, [-1]), size_of(exclude, 0) if per_row else 1
-        sets = tf.range(tf.size(values)) // tf.maximum(tf.shape(exclude)[-1], 1)
-
-    misfit = tf.constant(False)
-    if per_row:
-        misfit = require_size(
-            num_sets,
-            [tokens.batch_size],
-            "`exclude` must be [K], or have each of the {rows} rows. Received: {actual} rows.",
-            rows=tokens.batch_size,
-        )
-    ids, not_an_id = as_whole_numbers("exclude", values, vocab_size)
-    invalid = not_an_id if ignore_class is None else not_an_id & ~is_ignored(values, ignore_class)
-    invalid = refuse(
-        invalid,
-        f"`exclude` must hold ids in [0, V) with V={vocab_size}, or `ignore_class` as padding. "
-        f"Received: {{id}}{' at row {row}' if per_row else ''}.",
-        id=values,
-        row=sets,
-    )
-    filler = tf.cast([num_sets], tf.int64) * vocab_size
-    keys = tf.cast(sets, tf.int64) * vocab_size + tf.cast(ids, tf.int64)
-    with tf.control_dependencies([misfit]):
-        keys = tf.sort(tf.concat([tf.where(not_an_id, filler, keys), filler], 0))
-    set_of_token = tokens.rows if per_row else tf.zeros([1], tf.int32)
-    exclusion = Exclusion(keys, set_of_token, num_sets, vocab_size)
-
-    faults = tf.math.unsorted_segment_sum(tf.cast(invalid, tf.int32), sets, num_sets)
-    with tf.control_dependencies([misfit]):
-        bad = misfit | (tf.gather(faults, set_of_token) > 0)
-    bad |= tokens.refuse(
-        exclusion.contains(set_of_token, tokens.labels),
+    sets = read_id_sets("exclude", exclude, tokens, vocab_size, {"`ignore_class`": ignore_class})
+    filler = tf.cast([sets.count], tf.int64) * vocab_size
+    keys = tf.cast(sets.sets, tf.int64) * vocab_size + tf.cast(sets.ids, tf.int64)
+    keys = tf.sort(tf.concat([tf.where(sets.ids < 0, filler, keys), filler], 0))
+    exclusion = Exclusion(keys, sets.of_token, sets.count, vocab_size)
+    set_of_label = tokens.per_label(sets.of_token) if sets.per_row else sets.of_token
+    bad = sets.bad | tokens.refuse(
+        exclusion.contains(set_of_label, tokens.labels),
         "A real token's label must not be in `exclude`. Received: {id} at row {row}, step {step}.",
         id=tokens.labels,
     )

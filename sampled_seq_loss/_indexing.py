@@ -95,6 +95,27 @@ def distinct(ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.maximum(unique, ascending[:1]), tf.scatter_nd(order[:, None], ranks, tf.shape(ids))
 
 
+def first_columns(
+    ids: tf.Tensor, wanted: tf.Tensor, rows: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Where each of the `[G, S]` int32 `ids` first stands in its row.
+
+    Also where each of `wanted` first stands in the row that `rows` names, or S if nowhere.
+    """
+    width, size = size_of(ids, 1), tf.size(ids)
+    places, divisor = tf.range(size), tf.maximum(width, 1)
+    owners = tf.cast(tf.concat([places // divisor, rows], 0), tf.int64)
+    # Any odd factor above the range of the ids keeps the keys apart, in a hash table too.
+    keys = owners * (2**32 + 15485863) + tf.cast(
+        tf.concat([tf.reshape(ids, [-1]), wanted], 0), tf.int64
+    )
+    kinds = distinct(keys)[1]
+    # The minimum of nothing is the largest int32.
+    firsts = tf.math.unsorted_segment_min(places % divisor, kinds[:size], tf.size(keys))
+    own, others = tf.split(tf.minimum(tf.gather(firsts, kinds), width), [size, tf.size(wanted)])
+    return tf.ensure_shape(tf.reshape(own, tf.shape(ids)), ids.shape), others
+
+
 def without_spares(unique: tf.Tensor, size: int) -> tf.Tensor:
     """The ids from `distinct`, for a scatter into `size` rows. XLA skips those out of range."""
     if not in_xla():

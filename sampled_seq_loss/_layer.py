@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from sampled_seq_loss._bias import UnigramBias
 from sampled_seq_loss._budget import check_max_tokens
 from sampled_seq_loss._checks import (
     is_integer,
@@ -16,11 +17,14 @@ from sampled_seq_loss._checks import (
     size_of,
     type_of_sums,
 )
+from sampled_seq_loss._counts import require_classes
+from sampled_seq_loss._in_batch import InBatchSampler
 from sampled_seq_loss._keras_objects import require_tensorflow_backend, restore, serializable
-from sampled_seq_loss._losses import check_sampling, read_training, sampled_softmax_loss
+from sampled_seq_loss._losses import check_objective, read_training, sampled_softmax_loss
 from sampled_seq_loss._packing import read_hidden
 from sampled_seq_loss._padding import check_ignore_class
-from sampled_seq_loss._samplers import SampleRequest
+from sampled_seq_loss._problem import check_sampling
+from sampled_seq_loss._samplers import SampleRequest, UnigramSampler
 from sampled_seq_loss._scoring import read_scoring
 from sampled_seq_loss._sequences import is_ragged
 from sampled_seq_loss._table import read_table
@@ -31,6 +35,7 @@ _LOSS_OPTIONS = (
     "num_sampled",
     "sampler",
     "negatives",
+    "objective",
     "ignore_class",
     "max_tokens",
     "label_smoothing",
@@ -59,7 +64,8 @@ class SampledSoftmax(keras.layers.Layer):
         tie_to: A `keras.layers.Embedding` whose table the layer uses, in place of its own. The
             embedding stays the owner: the table is among its variables, not the layer's.
         use_bias: Whether to add a `[V]` bias.
-        negatives: As for `sampled_softmax_loss`, like the next five.
+        negatives: As for `sampled_softmax_loss`, like the next seven.
+        objective: `"softmax"` or `"nce"`.
         ignore_class: A label that marks padding.
         max_tokens: The most real tokens in a batch, in training and in evaluation.
         label_smoothing: Applies in training only.
@@ -67,7 +73,8 @@ class SampledSoftmax(keras.layers.Layer):
         temperature: A positive number that divides the logits.
         exclude: A list of ids that get no probability. Their logits are -1e30.
         embeddings_initializer: For the layer's own `[V, H]` table.
-        bias_initializer: For the bias. The log of the label frequencies is a good start.
+        bias_initializer: By default `UnigramBias` with the counts of a `UnigramSampler` or an
+            `InBatchSampler`, and with any other sampler zeros.
         seed: An int, or None for a random one. The layer saves it with its count of draws, so a
             loaded layer goes on as the saved one would have.
         **kwargs: Those of `keras.layers.Layer`, such as `name` and `dtype`.
@@ -93,6 +100,7 @@ class SampledSoftmax(keras.layers.Layer):
         tie_to: keras.layers.Embedding | None = None,
         use_bias: bool = True,
         negatives: str = "batch",
+        objective: str = "softmax",
         ignore_class: int | None = None,
         max_tokens: int | None = None,
         label_smoothing: float = 0.0,
@@ -100,7 +108,7 @@ class SampledSoftmax(keras.layers.Layer):
         temperature: float = 1.0,
         exclude: Sequence[int] | None = None,
         embeddings_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
+        bias_initializer: Any = None,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -109,9 +117,12 @@ class SampledSoftmax(keras.layers.Layer):
         super().__init__(**{"autocast": False} | kwargs)
         require_positive_int("vocab_size", vocab_size)
         check_sampling(num_sampled, negatives, sampler)
+        check_objective(objective, label_smoothing)
         check_ignore_class(ignore_class)
         check_max_tokens(max_tokens)
         _check_tie(tie_to, vocab_size)
+        if (counts := _counts_of(sampler)) is not None:
+            require_classes(counts, vocab_size)
         if not is_number(temperature):
             raise TypeError(
                 "`temperature` must be a number; pass a learned one to `loss`. "
@@ -123,7 +134,7 @@ class SampledSoftmax(keras.layers.Layer):
         self.vocab_size, self.num_sampled = int(vocab_size), int(num_sampled)
         self.sampler, self.negatives, self.seed = sampler, negatives, seed
         self.use_bias, self.ignore_class, self.max_tokens = use_bias, ignore_class, max_tokens
-        self.similarity, self.temperature = similarity, temperature
+        self.objective, self.similarity, self.temperature = objective, similarity, temperature
         self.label_smoothing, self.exclude = label_smoothing, _read_exclude(exclude, vocab_size)
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
         self.bias_initializer = keras.initializers.get(bias_initializer)
@@ -151,7 +162,7 @@ class SampledSoftmax(keras.layers.Layer):
             self.tie_to.build((None,))
         self.bias = None
         if self.use_bias:
-            self.bias = self._add("bias", (self.vocab_size,), self.bias_initializer)
+            self.bias = self._add("bias", (self.vocab_size,), self._start_of_bias())
         # Weights, since Keras saves no SeedGenerator; scalars, since a partitioner splits a pair.
         seed = random.getrandbits(31) if self.seed is None else self.seed
         self._first_seed, self._draws = (
@@ -165,6 +176,12 @@ class SampledSoftmax(keras.layers.Layer):
             )
             for name, value in (("seed", seed), ("draws", 0))
         )
+
+    def _start_of_bias(self) -> Any:
+        if self.bias_initializer is not None:
+            return self.bias_initializer
+        counts = _counts_of(self.sampler)
+        return "zeros" if counts is None else UnigramBias(counts, self.temperature)
 
     def _add(self, name: str, shape: Any, initializer: Any, **options: Any) -> keras.Variable:
         return self.add_weight(
@@ -289,6 +306,10 @@ class SampledSoftmax(keras.layers.Layer):
                 f"Received: the config of {config['name']!r}."
             )
         return cls(**config | {name: restore(config[name]) for name in _OBJECTS})
+
+
+def _counts_of(sampler: Any) -> Any:
+    return sampler.counts if isinstance(sampler, UnigramSampler | InBatchSampler) else None
 
 
 def _check_tie(tie_to: Any, vocab_size: int) -> None:

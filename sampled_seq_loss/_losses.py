@@ -1,25 +1,19 @@
 """The public losses. Each packs, scores and reduces."""
 
-import inspect
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from sampled_seq_loss import _candidates, _reference
-from sampled_seq_loss._checks import as_tensor, one_of, poison, require_positive_int
-from sampled_seq_loss._exact import exact_losses
-from sampled_seq_loss._exclusion import Exclusion, read_exclusion
-from sampled_seq_loss._fused import fused_losses
-from sampled_seq_loss._groups import AXES, group
+from sampled_seq_loss import _reference
+from sampled_seq_loss._checks import as_tensor, is_number, one_of, poison
 from sampled_seq_loss._internals import in_xla
-from sampled_seq_loss._packing import Tokens, pack, read_hidden
+from sampled_seq_loss._objectives import OBJECTIVES
+from sampled_seq_loss._problem import Problem, check_sampling, prepare
 from sampled_seq_loss._reduction import reduce
-from sampled_seq_loss._samplers import LogUniformSampler, SampleRequest
-from sampled_seq_loss._scoring import Scoring, read_scoring
-from sampled_seq_loss._seeds import next_seed
-from sampled_seq_loss._table import Table, read_table
+from sampled_seq_loss._samplers import SampleRequest
 from sampled_seq_loss._tracing import without_autograph
 
 
@@ -39,6 +33,8 @@ def sampled_softmax_loss(
     negatives: str = "batch",
     seed: Any = None,
     sampled_values: Any = None,
+    likely: Any = None,
+    objective: str = "softmax",
     reduction: str = "mean",
     normalizer: Any = None,
     label_smoothing: float = 0.0,
@@ -58,12 +54,14 @@ def sampled_softmax_loss(
     perplexity use `training=False` or `full_softmax_loss`.
 
     Args:
-        labels: `[B, T]` ids, dense or ragged; or `[N]` with `hidden` of `[N, H]`.
+        labels: `[B, T]` ids, dense or ragged; or `[N]` with `hidden` of `[N, H]`. A further
+            axis holds several true classes a step, and the loss is the mean over the real ones.
         hidden: `[B, T, H]`, dense or ragged: the input of the output projection. Its time axis
             may differ from that of `labels` by padding. A Keras mask on it marks padding.
         embeddings: `[V, H]`, a tensor or variable, or a list of consecutive blocks of rows.
         bias: `[V]` in the same forms, or None.
         num_sampled: S, the number of ids in a draw. From V on, the loss is the full softmax.
+            With `likely` it may be 0.
         weights: A scalar, `[B, 1]` or `[B, T]`. Zero or False marks padding.
         lengths: `[B]`. Later steps are padding.
         ignore_class: A label that marks padding. It may be negative.
@@ -80,6 +78,9 @@ def sampled_softmax_loss(
         sampled_values: Your own draw, `(ids, true_expected_count, sampled_expected_count)`,
             shaped `[S]`, `[B, T]`, `[S]`. The first and last are `[B, S]`, `[T, S]` or
             `[B, T, S]` with negatives per sequence, timestep or token.
+        likely: `[K]`, `[B, K]` or `[B, J, K]` ids, dense or ragged, that are candidates for
+            certain, beside the S drawn ones. -1 is padding. They must not depend on the labels.
+        objective: `"softmax"`, or `"nce"` for the loss of `tf.nn.nce_loss`.
         reduction: The weighted sum over that of the weights (`"mean"`), over the number of real
             tokens (`"mean_nonzero"`) or over B (`"mean_over_sequences"`); or `"sum"`,
             `"per_sequence"` (`[B]` sums) or `"none"` (`[B, T]`, zero at padding).
@@ -109,13 +110,14 @@ def sampled_softmax_loss(
     Reference: Jean et al. 2015, "On Using Very Large Target Vocabulary for Neural Machine
     Translation".
     """
-    check_sampling(num_sampled, negatives, sampler)
+    check_sampling(num_sampled, negatives, sampler, likely)
+    check_objective(objective, label_smoothing)
     num_sampled = int(num_sampled)
     one_of("implementation", implementation, ("fused", "tf.nn"))
     if sampler is not None and sampled_values is not None:
         raise ValueError("Pass either `sampler` or `sampled_values`. Received: both.")
     training = read_training(training)
-    tokens, table, scoring, exclusion = _prepare(
+    problem = prepare(
         labels,
         hidden,
         embeddings,
@@ -129,50 +131,29 @@ def sampled_softmax_loss(
         temperature=temperature,
         exclude=exclude,
     )
+    tokens, table = problem.tokens, problem.table
     if implementation == "tf.nn":
-        _reference.check_supported(tokens, table, scoring, exclusion, negatives)
+        _reference.check_supported(tokens, table, problem.scoring, problem.exclusion, negatives)
 
-    def sampled(table: Table) -> tf.Tensor:
-        groups = group(tokens, negatives)
-        if sampled_values is None:
-            request = SampleRequest(
-                num_sampled=num_sampled,
-                vocab_size=table.vocab_size,
-                labels=tokens.labels,
-                seed=next_seed(seed),
-                num_groups=groups.count,
-                groups=groups.of_token,
-                streams=groups.streams,
-                hidden=tokens.hidden,
-                real=tokens.real,
-                embeddings=embeddings,
-                bias=bias,
-            )
-            chosen = LogUniformSampler() if sampler is None else sampler
-            candidates = _candidates.from_sampler(chosen, request, tokens, groups)
-        else:
-            candidates = _candidates.from_values(
-                sampled_values, negatives, num_sampled, table.vocab_size, tokens, groups
-            )
+    def sampled(problem: Problem) -> tf.Tensor:
+        draw = problem.draw(num_sampled, negatives, sampler, seed, likely, sampled_values, training)
         if implementation == "tf.nn":
-            losses = _reference.reference_losses(tokens, table, groups, candidates)
+            losses = _reference.reference_losses(tokens, table, *draw, objective)
         else:
-            losses = fused_losses(tokens, table, scoring, exclusion, groups, candidates)
-        return poison(losses, candidates.bad)
-
-    def exact(wanted: Any = True) -> tf.Tensor:
-        return exact_losses(tokens, table, scoring, exclusion, wanted)
+            losses = problem.sampled(*draw, OBJECTIVES[objective])
+        return poison(losses, draw[1].bad)
 
     if training is False or num_sampled >= table.vocab_size:
-        losses = exact()
+        losses = problem.exact()
     elif training is True:
-        losses = sampled(table)
+        losses = sampled(problem)
     elif in_xla():
         # XLA loses static sizes between a `tf.cond` and its gradient. So both losses are in the
         # program, and the costly one skips its loops when it is not wanted.
-        losses = tf.where(training, sampled(table.as_dense()), exact(~training))
+        dense = dataclasses.replace(problem, table=table.as_dense())
+        losses = tf.where(training, sampled(dense), problem.exact(~training))
     else:
-        losses = tf.cond(training, lambda: sampled(table), exact)
+        losses = tf.cond(training, lambda: sampled(problem), problem.exact)
     return reduce(losses, tokens, reduction, normalizer)
 
 
@@ -208,7 +189,7 @@ def full_softmax_loss(
     >>> round(float(loss), 3)  # ln 50,000
     10.82
     """
-    tokens, table, scoring, exclusion = _prepare(
+    problem = prepare(
         labels,
         hidden,
         embeddings,
@@ -222,7 +203,7 @@ def full_softmax_loss(
         temperature=temperature,
         exclude=exclude,
     )
-    return reduce(exact_losses(tokens, table, scoring, exclusion), tokens, reduction, normalizer)
+    return reduce(problem.exact(), problem.tokens, reduction, normalizer)
 
 
 @without_autograph
@@ -254,7 +235,7 @@ def token_log_probs(
     >>> tf.exp(tf.reduce_sum(scores, 1)).numpy().round(4).tolist()
     [0.0625, 0.25]
     """
-    tokens, table, scoring, exclusion = _prepare(
+    problem = prepare(
         labels,
         hidden,
         embeddings,
@@ -268,58 +249,16 @@ def token_log_probs(
         temperature=temperature,
         exclude=exclude,
     )
-    tokens = tokens.unweighted()
-    return reduce(-exact_losses(tokens, table, scoring, exclusion), tokens, "none", None)
+    return reduce(-problem.exact(), problem.tokens.unweighted(), "none", None)
 
 
-def _prepare(
-    labels: Any,
-    hidden: Any,
-    embeddings: Any,
-    bias: Any,
-    *,
-    ignore_class: int | None,
-    label_smoothing: float,
-    similarity: str,
-    temperature: Any,
-    exclude: Any,
-    **padding: Any,
-) -> tuple[Tokens, Table, Scoring, Exclusion | None]:
-    hidden, mask = read_hidden(hidden)
-    table = read_table(embeddings, bias, hidden)
-    tokens = pack(
-        labels,
-        hidden,
-        mask,
-        vocab_size=table.vocab_size,
-        hidden_size=table.hidden_size,
-        table_dtype=table.dtype,
-        ignore_class=ignore_class,
-        **padding,
-    )
-    exclusion, tokens = read_exclusion(exclude, tokens, table.vocab_size, ignore_class)
-    scoring = read_scoring(hidden.dtype, table.dtype, similarity, temperature, label_smoothing)
-    return tokens, table, scoring, exclusion
-
-
-def check_sampling(num_sampled: int, negatives: str, sampler: Any) -> None:
-    """Validates the options of the draw."""
-    require_positive_int("num_sampled", num_sampled)
-    one_of("negatives", negatives, AXES)
-    if sampler is not None and (isinstance(sampler, type) or not _takes_one_argument(sampler)):
-        raise TypeError(
-            "`sampler` must be a sampler object such as UniformSampler(), or a function of a "
-            "SampleRequest. The result of TensorFlow's own samplers goes in `sampled_values`. "
-            f"Received: {sampler!r}."
+def check_objective(objective: str, label_smoothing: Any) -> None:
+    """Requires a known objective that has the other options."""
+    one_of("objective", objective, OBJECTIVES)
+    if objective == "nce" and is_number(label_smoothing) and label_smoothing:
+        raise ValueError(
+            f"With objective='nce', `label_smoothing` must be 0. Received: {label_smoothing!r}."
         )
-
-
-def _takes_one_argument(function: Any) -> bool:
-    try:
-        inspect.signature(function).bind(None)
-    except TypeError:
-        return False
-    return True
 
 
 def read_training(training: Any) -> Any:

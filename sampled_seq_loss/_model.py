@@ -45,6 +45,8 @@ class SequenceModel(ModelHooks, keras.Model):
             label a sequence. Ragged inputs reach it padded with zeros, unless it has a
             `keras.Input` with `ragged=True`. A Keras mask on its output marks padding.
         head: The `SampledSoftmax`. If it is tied, then to an embedding of `body`.
+        likely: A Keras layer or model from the same inputs to the `likely` ids of
+            `sampled_softmax_loss`. It runs in training only.
         **kwargs: Those of `keras.Model`, such as `name`.
 
     >>> from sampled_seq_loss import Perplexity
@@ -59,7 +61,14 @@ class SequenceModel(ModelHooks, keras.Model):
 
     optimizer: Any
 
-    def __init__(self, body: keras.Layer, head: SampledSoftmax, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        body: keras.Layer,
+        head: SampledSoftmax,
+        *,
+        likely: keras.Layer | None = None,
+        **kwargs: Any,
+    ) -> None:
         require_tensorflow_backend("SequenceModel")
         # The body casts its own inputs. Half precision would round ids that come as floats.
         super().__init__(**{"autocast": False} | kwargs)
@@ -67,12 +76,17 @@ class SequenceModel(ModelHooks, keras.Model):
             raise TypeError(f"`body` must be a Keras layer or model. Received: {body!r}.")
         if not isinstance(head, SampledSoftmax):
             raise TypeError(f"`head` must be a SampledSoftmax. Received: {head!r}.")
+        if likely is not None and not isinstance(likely, keras.Layer):
+            raise TypeError(
+                "`likely` must be a Keras layer or model from the inputs to ids. "
+                f"Received: a {type(likely).__name__}."
+            )
         if head.tie_to is not None and head.tie_to not in _embeddings_of(body):
             raise ValueError(
                 "The head's `tie_to` must be a layer of `body`, which trains and saves it. "
                 f"Received: {head.tie_to.name!r}, which is not in {body.name!r}."
             )
-        self.body, self.head, self.supports_masking = body, head, True
+        self.body, self.head, self.likely, self.supports_masking = body, head, likely, True
         # In a plain object, which Keras neither tracks nor locks when the model is built.
         self._untracked = types.SimpleNamespace(
             inputs=None, any_length=declared_inputs(body) is None, metrics=TokenMetrics(None, None)
@@ -108,6 +122,8 @@ class SequenceModel(ModelHooks, keras.Model):
         _pass_masks_on(self.body)  # Now for the layers that the call made.
         if len(outputs) != 1:
             raise ValueError(f"`body` must have one output, [B, T, H]. Received: {len(outputs)}.")
+        if self.likely is not None:
+            self.likely(symbolic(self._untracked.inputs))
         with reworded(_WORDING):
             self.head.build(outputs[0].shape)
 
@@ -209,13 +225,16 @@ class SequenceModel(ModelHooks, keras.Model):
                 f"sample_weight). Received: {type(y).__name__}."
             )
         hidden = self(x, training=training, logits=False)
+        likely = None
+        if training and self.likely is not None:
+            likely = self.likely(pad_ragged(x, self.body))
         with reworded(_WORDING):
             weights = from_sample_weight(sample_weight)
             by_step = weights is not None and weights.shape[1:].as_list() not in ([], [1])
             if not by_step and self.head.ignore_class is None and not is_ragged(y):
                 _warn_of_lost_mask(self.body, hidden)
             losses, tokens = self.head.loss(
-                y, hidden, training=training, weights=weights, reduction=UNREDUCED
+                y, hidden, training=training, weights=weights, likely=likely, reduction=UNREDUCED
             )
             mean = reduce(losses, tokens, "mean", None)
         added = [tf.reduce_sum(tf.cast(term, mean.dtype)) for term in self.losses]
@@ -244,6 +263,8 @@ class SequenceModel(ModelHooks, keras.Model):
     def get_config(self) -> dict[str, Any]:
         parts = {"body": self.body, "head": self.head, "inputs": self._untracked.inputs}
         parts["any_length"] = self._untracked.any_length
+        if self.likely is not None:  # The constructor of a subclass need not take it.
+            parts["likely"] = self.likely
         config = super().get_config() | keras.saving.serialize_keras_object(parts)
         # A subclassed body makes its layers anew, under new names, so the tie is a position.
         tie = self.head.tie_to
@@ -260,6 +281,8 @@ class SequenceModel(ModelHooks, keras.Model):
             body(symbolic(inputs))  # It may make its embedding only now.
         if tie is not None:
             config["head"]["config"]["tie_to"] = _embeddings_of(body)[tie]
+        if "likely" in config:
+            config["likely"] = restore(config["likely"])
         model = cls(body, restore(config.pop("head")), **config)
         if inputs is not None:
             # A loaded Sequential declares the length that it first saw, and floats.

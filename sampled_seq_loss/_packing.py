@@ -22,6 +22,7 @@ from sampled_seq_loss._checks import (
 )
 from sampled_seq_loss._indexing import select
 from sampled_seq_loss._internals import in_xla, keras_mask
+from sampled_seq_loss._labels import read_labels, read_several
 from sampled_seq_loss._padding import is_ignored, read_mask, read_weights, within_lengths
 from sampled_seq_loss._sequences import flatten, is_ragged, to_grid, with_time_axis
 
@@ -34,10 +35,14 @@ class Tokens:
 
     Outside XLA they are the real tokens. Under XLA sizes are static, so positions of padding fill
     them up to `max_tokens` or `B * packed_steps`, each with a zero hidden state and label 0.
+
+    With K places for labels there are `L = N * K` labels, and otherwise `L = N`. An unused place
+    repeats a true class of its token, so that it touches no other row.
     """
 
     hidden: tf.Tensor  # [N, H], in the type of the sums
-    labels: tf.Tensor  # [N], int32
+    labels: tf.Tensor  # [L], int32
+    shares: tf.Tensor | None  # [N, K], each label's share of its token; None for one label each
     rows: tf.Tensor  # [N]
     steps: tf.Tensor  # [N]
     real: tf.Tensor  # [N], bool
@@ -55,6 +60,34 @@ class Tokens:
     @property
     def num_steps(self) -> Any:
         return size_of(self.weights, 1)
+
+    def per_label(self, values: tf.Tensor) -> tf.Tensor:
+        """`[N, ...]` as `[L, ...]`."""
+        if self.shares is None:
+            return values
+        return tf.gather(values, tf.range(tf.size(self.labels)) // size_of(self.shares, 1))
+
+    def by_token(self, values: tf.Tensor) -> tf.Tensor:
+        """`[L]` as `[N, K]`."""
+        return values[:, None] if self.shares is None else tf.reshape(values, tf.shape(self.shares))
+
+    def real_labels(self) -> tf.Tensor:
+        """`[L]` flags."""
+        if self.shares is None:
+            return self.real
+        return tf.reshape((self.shares > 0) & self.real[:, None], [-1])
+
+    def count_labels(self) -> tf.Tensor:
+        """How many true classes each token has: `[N]` floats, or a scalar 1."""
+        if self.shares is None:
+            return tf.ones([], self.hidden.dtype)
+        return tf.reduce_sum(tf.sign(self.shares), 1)
+
+    def mean_over_labels(self, values: tf.Tensor) -> tf.Tensor:
+        """`[L]` as `[N]`."""
+        if self.shares is None:
+            return values
+        return tf.reduce_sum(self.by_token(values) * self.shares, 1)
 
     def unweighted(self) -> "Tokens":
         """The same tokens with weight 1. The sign keeps the NaN that marks bad input under XLA."""
@@ -84,13 +117,21 @@ class Tokens:
         return grid[:, 0] if self.one_step else grid
 
     def as_grid(self, values: Any) -> tf.Tensor:
-        """Per-token `values` in any form that the labels may have, as `[B, T]` filled with 0."""
+        """Per-label `values` in any form that the labels may have, on their grid filled with 0."""
+        if self.shares is not None and values.shape.rank == (2 if self.one_step else 3):
+            return read_several(values, self.one_step).grid
         values = with_time_axis(values, self.one_step)
-        return to_grid(values)[0] if is_ragged(values) else values
+        grid = to_grid(values)[0] if is_ragged(values) else values
+        return grid if self.shares is None else grid[..., None]
 
     def refuse(self, bad: tf.Tensor, message: str, **values: Any) -> tf.Tensor:
-        """Refuses the real tokens that are `bad`; `message` may use `{row}` and `{step}`."""
-        return refuse(bad & self.real, message, row=self.rows, step=self.steps, **values)
+        """Refuses the real labels that are `bad`, and returns `[N]` flags for their tokens.
+
+        `message` may use `{row}` and `{step}`.
+        """
+        rows, steps = self.per_label(self.rows), self.per_label(self.steps)
+        bad = refuse(bad & self.real_labels(), message, row=rows, step=steps, **values)
+        return bad if self.shares is None else tf.reduce_any(self.by_token(bad), 1)
 
     def spoil(self, bad: tf.Tensor) -> "Tokens":
         """Makes the loss NaN for the real tokens that are `bad`, a scalar or `[N]`."""
@@ -128,16 +169,18 @@ def pack(
     lengths: Any = None,
     ignore_class: int | None = None,
     max_tokens: int | None = None,
+    several: bool = False,
 ) -> Tokens:
     """Validates a batch and lists its tokens. `hidden` and `mask` come from `read_hidden`.
 
-    `hidden_size` and `table_dtype` describe the table, if there is one.
+    `hidden_size` and `table_dtype` describe the table, if there is one. `several` allows more than
+    one label a step.
     """
     check_max_tokens(max_tokens)
     one_step = hidden.shape.rank == 2
     dtype = type_of_sums(hidden.dtype, table_dtype)
-    labels, misfit = _read_labels(labels, hidden)
-    label_grid, label_lengths = to_grid(labels)
+    labels, misfit = read_labels(labels, hidden, vocab_size, several)
+    label_grid, label_lengths = labels.grid, labels.lengths
     batch_size, num_steps = size_of(label_grid, 0), size_of(label_grid, 1)
     states, starts, hidden_lengths = flatten(hidden[:, None] if one_step else hidden)
 
@@ -160,23 +203,26 @@ def pack(
         if lengths is not None:
             within, bad_rows = within_lengths(lengths, label_lengths, num_steps)
             real, bad = real & within, bad | bad_rows
+        used = tf.broadcast_to(labels.filled, tf.shape(label_grid))
         if ignore_class is not None:
-            real &= ~is_ignored(label_grid, ignore_class)
+            used &= ~is_ignored(label_grid, ignore_class)
+        real &= labels.per_step(used)
         if mask is not None:
             unmasked, bad_mask = read_mask(mask, hidden, num_steps)
             real, bad = real & unmasked, bad | bad_mask
-        weight_grid, bad_rows = read_weights(weights, label_grid, label_lengths, one_step, dtype)
+        weight_grid, bad_rows = read_weights(weights, real, label_lengths, one_step, dtype)
         real &= tf.not_equal(weight_grid, 0)
         has_state = tf.sequence_mask(hidden_lengths, num_steps)
 
     ids, not_an_id = as_whole_numbers("labels", label_grid, vocab_size)
-    bad |= bad_rows | refuse(
-        real & not_an_id,
+    not_an_id = refuse(
+        labels.per_place(real) & used & not_an_id,
         "`labels` must be whole numbers in [0, V) with V={size}. Received: {id} at row {row}, "
         f"step {{step}}. {PADDING_ADVICE}",
         size=vocab_size,
         id=label_grid,
     )
+    bad |= bad_rows | labels.per_step(not_an_id)
     # Checks that cannot fail are left out: TensorFlow logs a warning as it folds one away.
     if weights is not None and not (is_number(weights) and math.isfinite(weights)):
         bad |= refuse(
@@ -212,14 +258,22 @@ def pack(
     packed = select(states, state_at, is_real)
     packed = tf.cast(tf.ensure_shape(packed, [None, hidden_size]), dtype)
 
-    ragged_lengths = label_lengths if is_ragged(labels) else None
+    true, shares = tf.where(labels.per_place(is_real), tf.gather_nd(ids, places), 0), None
+    if labels.several:
+        used = tf.gather_nd(used, places) | ~is_real[:, None]
+        true = tf.where(used, true, tf.reduce_max(tf.where(used, true, 0), 1, keepdims=True))
+        shares = tf.cast(used, dtype) / tf.math.count_nonzero(used, 1, keepdims=True, dtype=dtype)
+        true = tf.reshape(true, [-1])
+
+    ragged_lengths = label_lengths if labels.ragged else None
     if ragged_lengths is None and is_ragged(hidden):
         # A row with a fault keeps its full length, or its NaN might be cut off.
         faulty = tf.reduce_any(bad, 1)
         ragged_lengths = tf.where(faulty, num_steps, tf.minimum(hidden_lengths, num_steps))
     return Tokens(
         hidden=tf.where(is_real[:, None], packed, 0) if in_xla() else packed,
-        labels=tf.where(is_real, tf.gather_nd(ids, places), 0),
+        labels=true,
+        shares=shares,
         rows=rows,
         steps=steps,
         real=is_real,
@@ -230,23 +284,3 @@ def pack(
         one_step=one_step,
         ragged_lengths=ragged_lengths,
     )
-
-
-def _read_labels(labels: Any, hidden: Any) -> tuple[Any, tf.Tensor]:
-    """Labels as `[B, T]`, dense or ragged, and a flag for a last axis that is not 1."""
-    labels = as_tensor("labels", labels, ragged=True)
-    shape, rank, misfit = labels.shape, hidden.shape.rank, tf.constant(False)
-    if shape.rank == rank and shape[-1] == 1:
-        labels = tf.squeeze(labels, [rank - 1])
-    elif shape.rank == rank and shape.as_list()[-1] is None and not is_ragged(labels):
-        message = "`labels` must hold one id for each hidden state. Received: {actual} for each."
-        misfit = require_size(size_of(labels, rank - 1), [1], message)
-        with tf.control_dependencies([misfit]):
-            labels = labels[..., 0]
-    if labels.shape.rank != rank - 1:
-        raise ValueError(
-            "`labels` must hold one id for each hidden state: [B, T] or [B, T, 1] with `hidden` "
-            f"[B, T, H], or [N] or [N, 1] with [N, H]. Received: labels {shape} and hidden "
-            f"{hidden.shape}."
-        )
-    return with_time_axis(labels, one_step=rank == 2), misfit

@@ -66,9 +66,9 @@ def from_sample_weight(sample_weight: Any) -> Any:
 
 
 def read_weights(
-    weights: Any, label_grid: tf.Tensor, label_lengths: tf.Tensor, one_step: bool, dtype: tf.DType
+    weights: Any, real: tf.Tensor, label_lengths: tf.Tensor, one_step: bool, dtype: tf.DType
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Weights as `[B, T]`, and flags for a shape that does not fit the labels."""
+    """Weights in the `[B, T]` shape of `real`, and flags for a shape that does not fit the labels."""
     weights = as_tensor(
         "weights", 1.0 if weights is None else weights, dtype_hint=dtype, ragged=True
     )
@@ -83,7 +83,7 @@ def read_weights(
     if shape.rank:
         grid, lengths = to_grid(grid)
         for axis, unit in enumerate(("rows", "steps")):
-            size = size_of(label_grid, axis)
+            size = size_of(real, axis)
             misfit |= require_size(
                 size_of(grid, axis),
                 [size] if is_ragged(weights) else [size, 1],
@@ -100,7 +100,7 @@ def read_weights(
                 weights=lengths,
                 labels=label_lengths,
             )[:, None]
-        return tf.broadcast_to(grid, tf.shape(label_grid)), misfit
+        return tf.broadcast_to(grid, tf.shape(real)), misfit
 
 
 def read_mask(mask: tf.Tensor, hidden: Any, num_steps: Any) -> tuple[tf.Tensor, tf.Tensor]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from sampled_seq_loss._checks import size_of
 from sampled_seq_loss._groups import Groups
 from sampled_seq_loss._indexing import add_at, after_zeros
 from sampled_seq_loss._internals import in_xla
@@ -52,12 +53,12 @@ class _Chunks:
     ) -> None:
         self.scoring, self.slots, self.keys = scoring, groups.slots, keys
         self.queries = after_zeros(queries)
-        self.num_sampled, self.hidden_size = int(drawn_at.shape[1]), int(keys.shape[1])
+        self.num_sampled, self.hidden_size = size_of(drawn_at, 1), int(keys.shape[1])
         numbers = _XLA_CHUNK_NUMBERS if in_xla() else _CHUNK_NUMBERS
         if tf.executing_eagerly():
             # Eagerly, every chunk copies the keys' gradient; larger chunks keep that linear.
             numbers = max(numbers, keys.shape.num_elements())
-        most = max(numbers // (self.num_sampled * self.hidden_size), 1)
+        most = tf.maximum(min(numbers // self.hidden_size, tf.int32.max) // self.num_sampled, 1)
         num_tiles = tf.size(groups.of_tile)
         self.count = tf.maximum((num_tiles + most - 1) // most, 1)
         size = (num_tiles + self.count - 1) // self.count
@@ -100,5 +101,5 @@ class _Chunks:
         start = (0, tf.TensorArray(self.keys.dtype, self.count), *sums)
         return tf.while_loop(lambda i, *_: i < self.count, step, start, parallel_iterations=2)[1:]
 
-    def _per_token(self, chunks: tf.TensorArray, columns: int) -> tf.Tensor:
+    def _per_token(self, chunks: tf.TensorArray, columns: Any) -> tf.Tensor:
         return tf.gather(tf.reshape(chunks.stack(), [-1, columns]), self.slots)

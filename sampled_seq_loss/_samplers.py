@@ -1,22 +1,27 @@
 """Samplers of negative classes, written in ordinary ops so that XLA compiles them."""
 
 import abc
-import base64
 import dataclasses
-import math
-import numbers
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
+from sampled_seq_loss._checks import require_number
+from sampled_seq_loss._counts import (
+    Floats,
+    decode_counts,
+    encode_counts,
+    read_counts,
+    require_classes,
+    without_zeros,
+)
 from sampled_seq_loss._indexing import count_below
 from sampled_seq_loss._keras_objects import serializable
 from sampled_seq_loss._seeds import uniform
 
 Draw = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
-Floats = npt.NDArray[np.float64]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,7 +30,8 @@ class SampleRequest:
 
     A sampler is any callable that takes a request and returns `(ids, true_expected_count,
     sampled_expected_count)`, shaped `[G, S]`, `[N]` and `[G, S]`. A class's expected count is
-    the mean number of times that it appears among its group's S ids.
+    the mean number of times that it appears among its group's S ids. The id -1 leaves a place
+    empty. Where a step has several labels, each of them counts as a token here.
 
     Attributes:
         num_sampled: S, an int.
@@ -40,6 +46,7 @@ class SampleRequest:
         real: `[N]` bool. All true, except under XLA, where padding stays among the tokens.
         embeddings: The table, as given to the loss.
         bias: The bias, as given to the loss.
+        training: A bool or a scalar tensor. If false, a sampler should learn nothing from the call.
 
     >>> request = SampleRequest(num_sampled=4, vocab_size=8, labels=[5], seed=[1, 2])
     >>> ids, true_count, sampled_count = UniformSampler()(request)
@@ -58,9 +65,32 @@ class SampleRequest:
     real: Any = None
     embeddings: Any = None
     bias: Any = None
+    training: Any = True
 
 
-class _RankedSampler(abc.ABC):
+def jitter(request: SampleRequest, width: int) -> tf.Tensor:
+    """`[G, width]` random numbers between 0 and 1, which padding does not change."""
+    numbers = uniform([request.num_groups, width], request.seed)
+    return numbers if request.streams is None else tf.gather(numbers, request.streams)
+
+
+class Constants:
+    """Arrays that become tensors once, so that neither a call nor a trace copies V numbers."""
+
+    def __init__(self, **arrays: Any) -> None:
+        self._arrays = arrays
+        self._tensors: dict[str, tf.Tensor] = {}
+
+    def __getitem__(self, name: str) -> tf.Tensor:
+        with tf.init_scope():
+            if tf.executing_eagerly():
+                if name not in self._tensors:
+                    self._tensors[name] = tf.constant(self._arrays[name])
+                return self._tensors[name]
+        return tf.constant(self._arrays[name])
+
+
+class StaticSampler(abc.ABC):
     """Draws from a fixed distribution whose classes are ranked from likeliest to rarest.
 
     A class that would be expected more than once is taken exactly once, since copies add
@@ -77,14 +107,10 @@ class _RankedSampler(abc.ABC):
                 f"`num_sampled` must be from 1 to V - 1, with V={vocab_size}. Received: {size}."
             )
         masses, tails = self._head(size, vocab_size)
-        certain = int(np.argmax((size - np.arange(size)) * masses <= tails))
-        stratum = float(tails[certain]) / (size - certain)
-
-        jitter = uniform([request.num_groups, size], request.seed)
-        if request.streams is not None:
-            jitter = tf.gather(jitter, request.streams)
-        columns = tf.range(size)
-        beyond = (tf.cast(size - columns, tf.float64) - jitter) * stratum
+        columns, left = tf.range(size), np.arange(size, 0.0, -1)
+        certain = tf.reduce_min(tf.where(masses * left <= tails, columns, size - 1))
+        stratum = tf.gather(tails / left, certain)
+        beyond = (left - jitter(request, size)) * stratum
         drawn = tf.clip_by_value(self._rank_at(beyond, vocab_size), certain, vocab_size - 1)
         ids = self._id_of(tf.where(columns < certain, columns, drawn))
 
@@ -103,7 +129,7 @@ class _RankedSampler(abc.ABC):
         return cls(**config)
 
     @abc.abstractmethod
-    def _head(self, size: int, vocab_size: int) -> tuple[Floats, Floats]:
+    def _head(self, size: int, vocab_size: int) -> tuple[Any, Any]:
         """For each of the first `size` ranks: its mass, and that of it and all rarer ranks."""
 
     @abc.abstractmethod
@@ -119,7 +145,7 @@ class _RankedSampler(abc.ABC):
 
 
 @serializable
-class LogUniformSampler(_RankedSampler):
+class LogUniformSampler(StaticSampler):
     """Draws id `k` in proportion to `log(k + 2) - log(k + 1)`, as in Zipf's law.
 
     The default, since it needs no counts. It suits ids sorted from most to least frequent; for
@@ -142,7 +168,7 @@ class LogUniformSampler(_RankedSampler):
 
 
 @serializable
-class UniformSampler(_RankedSampler):
+class UniformSampler(StaticSampler):
     """Draws every class equally often. For classes that are about equally frequent.
 
     >>> request = SampleRequest(num_sampled=100, vocab_size=40000, labels=[0, 9999], seed=[1, 2])
@@ -160,8 +186,33 @@ class UniformSampler(_RankedSampler):
         return tf.ones_like(ids, tf.float64)
 
 
+class SortedSampler(StaticSampler):
+    """Draws from any distribution, given three `[V]` tensors."""
+
+    @abc.abstractmethod
+    def _tensor(self, name: str) -> tf.Tensor:
+        """The `"ids"` by rank, the `"masses"` by id, or the `"tails"`.
+
+        Those are summed from the rare end, so that a large mass cannot swallow a small one.
+        """
+
+    def _head(self, size: int, vocab_size: int) -> tuple[Any, Any]:
+        ranks = tf.range(size)
+        tails = tf.gather(self._tensor("tails"), vocab_size - 1 - ranks)
+        return self._mass_of(self._id_of(ranks)), tails
+
+    def _rank_at(self, beyond: tf.Tensor, vocab_size: int) -> tf.Tensor:
+        return vocab_size - 1 - count_below(self._tensor("tails"), beyond)
+
+    def _mass_of(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.gather(self._tensor("masses"), ids)
+
+    def _id_of(self, ranks: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.gather(self._tensor("ids"), ranks), tf.int32)
+
+
 @serializable
-class UnigramSampler(_RankedSampler):
+class UnigramSampler(SortedSampler):
     """Draws each class in proportion to `count ** power`. Ids may be in any order.
 
     Build it once, outside the training step: construction sorts the counts.
@@ -173,6 +224,9 @@ class UnigramSampler(_RankedSampler):
         power: Below 1 it flattens the distribution, so that rare classes are drawn more often.
             0.75 is the value from word2vec.
 
+    Attributes:
+        counts: As given, read-only.
+
     >>> sampler = UnigramSampler([1, 90, 2, 1], power=1.0)
     >>> request = SampleRequest(num_sampled=2, vocab_size=4, labels=[0, 1, 2], seed=[1, 2])
     >>> sampler(request)[1].numpy().round(4).tolist()
@@ -180,11 +234,9 @@ class UnigramSampler(_RankedSampler):
     """
 
     def __init__(self, counts: npt.ArrayLike, power: float = 0.75) -> None:
-        if not isinstance(power, numbers.Real) or not 0 <= power < math.inf:
-            raise ValueError(f"`power` must be a finite number, 0 or more. Received: {power!r}.")
-        self._counts: Floats = _read_counts(counts)
-        self._power: float = float(power)
-        frequencies = np.maximum(self._counts, min(self._counts[self._counts > 0].min(), 1) / 2)
+        require_number("power", power, "from 0 on", lambda x: x >= 0)
+        self.counts, self._power = read_counts(counts), float(power)
+        frequencies = without_zeros(self.counts)
         masses = (frequencies / frequencies.max()) ** power
         if masses.min() < np.finfo(np.float32).tiny:
             raise ValueError(
@@ -192,65 +244,28 @@ class UnigramSampler(_RankedSampler):
                 f"from {frequencies.min()} to {frequencies.max()} with power={power}."
             )
         ids = np.argsort(-masses, kind="stable").astype(np.int32)
-        # Summed from the rare end, so that a large mass cannot swallow a small one.
-        tails = np.cumsum(masses[ids[::-1]])
-        self._arrays: dict[str, Any] = {"ids": ids, "masses": masses, "tails": tails}
-        self._tensors: dict[str, tf.Tensor] = {}
+        self._constants = Constants(ids=ids, masses=masses, tails=np.cumsum(masses[ids[::-1]]))
 
     def get_config(self) -> dict[str, Any]:
-        # As a list, millions of counts would take Keras long to walk.
-        counts = base64.b64encode(self._counts.astype("<f8").tobytes()).decode()
-        return {"counts": counts, "power": self._power}
+        return {"counts": encode_counts(self.counts), "power": self._power}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "UnigramSampler":
-        return cls(np.frombuffer(base64.b64decode(config["counts"]), "<f8"), config["power"])
+        return cls(**decode_counts(config))
 
     def _tensor(self, name: str) -> tf.Tensor:
-        """Converts an array once, so that neither a call nor a trace copies V numbers."""
-        with tf.init_scope():
-            if tf.executing_eagerly():
-                if name not in self._tensors:
-                    self._tensors[name] = tf.constant(self._arrays[name])
-                return self._tensors[name]
-        return tf.constant(self._arrays[name])
+        return self._constants[name]
 
-    def _head(self, size: int, vocab_size: int) -> tuple[Floats, Floats]:
-        ids, masses, tails = (self._arrays[name] for name in ("ids", "masses", "tails"))
-        if len(ids) != vocab_size:
-            raise ValueError(
-                f"`counts` must have an entry for each of the V={vocab_size} classes. "
-                f"Received: {len(ids)}."
-            )
-        return masses[ids[:size]], tails[::-1][:size]
-
-    def _rank_at(self, beyond: tf.Tensor, vocab_size: int) -> tf.Tensor:
-        return vocab_size - 1 - count_below(self._tensor("tails"), beyond)
-
-    def _mass_of(self, ids: tf.Tensor) -> tf.Tensor:
-        return tf.gather(self._tensor("masses"), ids)
-
-    def _id_of(self, ranks: tf.Tensor) -> tf.Tensor:
-        return tf.gather(self._tensor("ids"), ranks)
+    def _head(self, size: int, vocab_size: int) -> tuple[Any, Any]:
+        require_classes(self.counts, vocab_size)
+        return super()._head(size, vocab_size)
 
 
-def _read_counts(counts: npt.ArrayLike) -> Any:
-    """Validated counts, as float64."""
-    try:
-        values = np.array(counts, np.float64)
-    except (TypeError, ValueError, NotImplementedError):
+def check_static(base: Any, default: StaticSampler) -> StaticSampler:
+    """The static sampler that another one mixes in."""
+    if base is not None and not isinstance(base, StaticSampler):
         raise TypeError(
-            "`counts` must be an array of numbers, indexed by id and known before tracing. "
-            f"Received: a {type(counts).__name__}."
-        ) from None
-    if values.ndim != 1:
-        raise ValueError(f"`counts` must be [V]. Received: shape {values.shape}.")
-    invalid = np.flatnonzero(~np.isfinite(values) | (values < 0))
-    if invalid.size:
-        raise ValueError(
-            "`counts` must be finite and not negative. "
-            f"Received: {values[invalid[0]]} for id {invalid[0]}."
+            "`base` must be a LogUniformSampler, UniformSampler or UnigramSampler object. "
+            f"Received: {base!r}."
         )
-    if not values.any():
-        raise ValueError(f"`counts` must have a positive entry. Received: {values.size} zeros.")
-    return values
+    return default if base is None else base

@@ -29,6 +29,11 @@ def next_seed(seed: Any) -> tf.Tensor:
     return tf.cast(pair, tf.int64) + tf.cast(replica_id(), tf.int64) * _REPLICA_STRIDE
 
 
+def other_seed(seed: Any) -> tf.Tensor:
+    """A seed whose numbers are independent of those of `seed`, and of any replica's."""
+    return tf.cast(seed, tf.int64) + tf.constant([_REPLICA_STRIDE, 0], tf.int64)
+
+
 def uniform(shape: Any, seed: tf.Tensor) -> tf.Tensor:
     """Float64 numbers strictly between 0 and 1."""
     # Philox gives the same bits under XLA, but XLA makes other floats from them.

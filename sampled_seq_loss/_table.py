@@ -42,12 +42,15 @@ class Table:
         """
         unique, positions = distinct(tf.concat([tf.reshape(drawn, [-1]), labels], 0))
         drawn_at, label_at = tf.split(positions, [tf.size(drawn), tf.size(labels)])
-        rows = tf.cast(_lookup(self.embeddings, unique), dtype)
+        drawn_at = tf.ensure_shape(tf.reshape(drawn_at, tf.shape(drawn)), drawn.shape)
+        return *self.read(unique, dtype), drawn_at, label_at
+
+    def read(self, ids: tf.Tensor, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
+        """The rows and biases of `ids`."""
+        rows = tf.cast(_lookup(self.embeddings, ids), dtype)
         for shard in self.embeddings:
             allow_shared_reads(local_copy(shard))
-        bias = _lookup(self.bias, unique) if self.bias else tf.zeros_like(unique)
-        drawn_at = tf.ensure_shape(tf.reshape(drawn_at, tf.shape(drawn)), drawn.shape)
-        return rows, tf.cast(bias, dtype), drawn_at, label_at
+        return rows, tf.cast(_lookup(self.bias, ids) if self.bias else tf.zeros_like(ids), dtype)
 
     def as_dense(self) -> "Table":
         """The same table, with dense gradients."""

@@ -11,9 +11,10 @@ from sampled_seq_loss._checks import as_tensor, one_of, reworded
 from sampled_seq_loss._keras_objects import require_tensorflow_backend, restore, serializable
 from sampled_seq_loss._legacy_shapes import as_sequences
 from sampled_seq_loss._logits import function_losses, is_one_hot, logit_losses
-from sampled_seq_loss._losses import check_sampling, sampled_softmax_loss
+from sampled_seq_loss._losses import sampled_softmax_loss
 from sampled_seq_loss._packing import PADDING_ADVICE, Tokens
 from sampled_seq_loss._padding import from_sample_weight
+from sampled_seq_loss._problem import check_sampling
 from sampled_seq_loss._reduction import UNREDUCED, legacy_mean, reduce
 from sampled_seq_loss._replicas import count_replicas, share_of_replica, sum_over_replicas
 from sampled_seq_loss._tracing import without_autograph
@@ -37,6 +38,8 @@ _OPTIONS = (
     "sampler",
     "negatives",
     "seed",
+    "likely",
+    "objective",
     "label_smoothing",
     "similarity",
     "temperature",
@@ -240,8 +243,9 @@ def sampled_loss_function(
         embeddings: `[V, H]`, as for `sampled_softmax_loss`.
         bias: `[V]` or None.
         num_sampled: The number of ids in a draw.
-        **options: `sampler`, `negatives`, `seed`, `label_smoothing`, `similarity`,
-            `temperature`, `exclude`, `max_tokens` and `training`, as for `sampled_softmax_loss`.
+        **options: `sampler`, `negatives`, `seed`, `likely`, `objective`, `label_smoothing`,
+            `similarity`, `temperature`, `exclude`, `max_tokens` and `training`, as for
+            `sampled_softmax_loss`.
 
     Returns:
         A function from `labels` `[N]` and `logits` `[N, H]` to `[N]` losses.
@@ -255,7 +259,8 @@ def sampled_loss_function(
         raise TypeError(
             f"The sampled loss takes the options {list(_OPTIONS)}. Received: {unknown}."
         )
-    check_sampling(num_sampled, options.get("negatives", "batch"), options.get("sampler"))
+    negatives = options.get("negatives", "batch")
+    check_sampling(num_sampled, negatives, options.get("sampler"), options.get("likely"))
     return _SampledLoss(embeddings=embeddings, bias=bias, num_sampled=num_sampled, **options)
 
 

@@ -1,0 +1,58 @@
+"""What `sampling_report` advises, in words."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import numpy.typing as npt
+
+# From this cosine on, the models in docs/quality.md end within about 1% of the full softmax.
+_GOOD_COSINE = 0.98
+# An id is misplaced if it comes this often, and this many times as often as any sorted id could.
+_LEAST_COUNT, _EXCESS = 3, 10
+# A text dwells on a few rare words, so some misplaced labels are normal.
+_MISPLACED_SHARE = 0.2
+
+
+def advise_on_ids(labels: npt.NDArray[np.int32], vocab_size: int) -> list[str]:
+    """A warning if the labels do not suit the log-uniform sampler."""
+    remedy = (
+        "The default sampler seldom draws high ids. Pass sampler=UnigramSampler(counts), with "
+        "counts from count_labels, or sort the vocabulary from most to least frequent."
+    )
+    ids, counts = np.unique(labels, return_counts=True)
+    # In sorted order, id k has at most 1 / (k + 1) of the labels.
+    misplaced = (counts >= _LEAST_COUNT) & (counts > _EXCESS * len(labels) / (ids + 1.0))
+    if counts[misplaced].sum() > _MISPLACED_SHARE * len(labels):
+        worst = np.argmax(counts * misplaced)
+        return [
+            f"The ids are not sorted by frequency: id {ids[worst]} is "
+            f"{counts[worst] / len(labels):.0%} of the labels. {remedy}"
+        ]
+    # Each label's log-likelihood under the sampler, less that under a uniform one.
+    gains = np.log(np.log1p(1 / (labels + 1.0)) / math.log(vocab_size + 1) * vocab_size)
+    if len(labels) > _LEAST_COUNT and gains.mean() + 3 * gains.std() / math.sqrt(len(labels)) < 0:
+        return [
+            "The ids are not sorted by frequency, or all are about equally frequent: the median "
+            f"label is {np.median(labels):.0f}, with V={vocab_size}. {remedy}"
+        ]
+    return []
+
+
+def advise_on_size(cosines: Mapping[int, float], vocab_size: int) -> list[str]:
+    """Which of the ascending sizes to use, given the cosine of each one's gradient."""
+    poor = [size for size, cosine in cosines.items() if cosine < _GOOD_COSINE]
+    enough = next((size for size in cosines if size > max(poor, default=-1)), None)
+    if enough is not None and enough < vocab_size:
+        return [
+            f"num_sampled={enough} is enough for this batch: its gradient is close to the exact "
+            f"one (a hidden cosine of {_GOOD_COSINE} or more).",
+            "A model needs more samples as it learns, so check again late in training.",
+        ]
+    if not poor:
+        return [f"With V={vocab_size}, each of these sizes is the full softmax."]
+    return [
+        f"Even num_sampled={poor[-1]} gives a gradient far from the exact one (a hidden cosine "
+        f"below {_GOOD_COSINE}), so the model may end worse than with the full softmax. Draw more "
+        "samples, or pass the classes that the input makes likely as `likely`."
+    ]

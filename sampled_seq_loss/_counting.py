@@ -1,0 +1,89 @@
+"""Counting the labels of a dataset."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+from sampled_seq_loss._checks import require_positive_int, reworded
+from sampled_seq_loss._packing import PADDING_ADVICE, pack
+from sampled_seq_loss._padding import from_sample_weight
+from sampled_seq_loss._sequences import is_ragged
+from sampled_seq_loss._tracing import without_autograph
+
+_SEQUENCES_AT_A_TIME = 1024
+_WORDING = {
+    PADDING_ADVICE: "If that is padding, set `ignore_class`.",
+    "`labels`": "The labels in `dataset`",
+    "`weights`": "`sample_weight`",
+    " at row {row}, step {step}": "",  # They would be those of some batch.
+}
+
+
+def count_labels(
+    dataset: tf.data.Dataset, vocab_size: int, *, ignore_class: int | None = None
+) -> npt.NDArray[np.int64]:
+    """How often each class is a label, for `UnigramSampler`, `InBatchSampler` and `UnigramBias`.
+
+    Args:
+        dataset: Finite, batched or not. Its elements are `y`, `(x, y)` or `(x, y, sample_weight)`,
+            with `y` dense or ragged. A weight of zero marks padding; others do not scale a count.
+        vocab_size: V, the number of classes.
+        ignore_class: A label that marks padding.
+
+    Returns:
+        `[V]` counts.
+
+    >>> dataset = tf.data.Dataset.from_tensor_slices([[3, 1, 3], [3, 0, 0]])
+    >>> count_labels(dataset, 5, ignore_class=0).tolist()
+    [0, 1, 0, 3, 0]
+    """
+    require_positive_int("vocab_size", vocab_size)
+    if not isinstance(dataset, tf.data.Dataset):
+        raise TypeError(
+            "`dataset` must be a tf.data.Dataset; for an array use np.bincount. "
+            f"Received: a {type(dataset).__name__}."
+        )
+    if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise ValueError(
+            "`dataset` must be finite. Received: an endless one. Count before `repeat`, or a part "
+            "from `take`."
+        )
+    batches = dataset.map(_without_inputs)
+    if batches.element_spec[0].shape.rank < 2:
+        batches = batches.ragged_batch(_SEQUENCES_AT_A_TIME)
+
+    @without_autograph
+    def real_labels(labels: Any, sample_weight: Any = None) -> tf.Tensor:
+        shape = labels.bounding_shape() if is_ragged(labels) else tf.shape(labels)
+        no_states = tf.zeros([*tf.unstack(shape)[:2], 1])
+        options = {"weights": from_sample_weight(sample_weight), "ignore_class": ignore_class}
+        tokens = pack(labels, no_states, None, vocab_size=vocab_size, several=True, **options)
+        return tokens.labels[tokens.real_labels()]
+
+    with reworded(_WORDING):
+        batches = batches.map(real_labels)
+    counts = np.zeros(vocab_size, np.int64)
+    for ids in batches.as_numpy_iterator():
+        np.add.at(counts, ids, 1)
+    return counts
+
+
+@without_autograph
+def _without_inputs(*element: Any) -> tuple[Any, ...]:
+    """`(y,)` or `(y, sample_weight)`."""
+    parts = element[1:] or element
+    if len(parts) > 2 or any(map(keras.tree.is_nested, parts)):
+        found = [type(part).__name__ for part in element]
+        raise TypeError(
+            "Each element of `dataset` must be y, (x, y) or (x, y, sample_weight), with y one "
+            f"tensor of labels; `map` it to that. Received: {found}."
+        )
+    if parts[0].shape.rank not in (0, 1, 2, 3):
+        raise ValueError(
+            "The labels in `dataset` must have a known rank of at most 3. "
+            f"Received: shape {parts[0].shape}."
+        )
+    return parts

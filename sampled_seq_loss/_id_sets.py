@@ -1,0 +1,65 @@
+"""Arguments that hold a set of ids for the batch, or one for each of its rows."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from sampled_seq_loss._checks import as_tensor, as_whole_numbers, refuse, require_size, size_of
+from sampled_seq_loss._indexing import count_below
+from sampled_seq_loss._packing import Tokens
+from sampled_seq_loss._padding import is_ignored
+from sampled_seq_loss._sequences import is_ragged
+
+
+@dataclasses.dataclass(frozen=True)
+class IdSets:
+    """R sets, in one flat list."""
+
+    ids: tf.Tensor  # int32; -1 for padding
+    sets: tf.Tensor  # Each id's set, ascending.
+    count: Any  # R
+    per_row: bool
+    of_token: tf.Tensor  # [N], or [1] if there is one set for the batch
+    bad: tf.Tensor  # Like `of_token`: whose set is invalid.
+
+
+def read_id_sets(
+    name: str, value: Any, tokens: Tokens, vocab_size: int, padding: dict[str, int | None]
+) -> IdSets:
+    """Validates `[K]` or `[B, K]` ids, dense or ragged. `padding` names what is not an id."""
+    value = as_tensor(name, value, ragged=True)
+    if value.shape.rank not in (1, 2):
+        raise ValueError(f"`{name}` must be [K] or [B, K]. Received: shape {value.shape}.")
+    per_row = value.shape.rank == 2
+    if is_ragged(value):
+        values, ends = value.values, tf.cast(value.row_splits, tf.int32)
+        sets, count = count_below(ends, tf.range(tf.size(values)) + 1) - 1, size_of(ends, 0) - 1
+    else:
+        values, count = tf.reshape(value, [-1]), size_of(value, 0) if per_row else 1
+        sets = tf.range(tf.size(values)) // tf.maximum(tf.shape(value)[-1], 1)
+
+    misfit = tf.constant(False)
+    if per_row:
+        misfit = require_size(
+            count,
+            [tokens.batch_size],
+            f"`{name}` must be [K], or have each of the {{rows}} rows. Received: {{actual}} rows.",
+            rows=tokens.batch_size,
+        )
+    ids, not_an_id = as_whole_numbers(name, values, vocab_size)
+    invalid = not_an_id
+    for mark in padding.values():
+        invalid = invalid if mark is None else invalid & ~is_ignored(values, mark)
+    invalid = refuse(
+        invalid,
+        f"`{name}` must hold ids in [0, V) with V={vocab_size}, or {' or '.join(padding)} as "
+        f"padding. Received: {{id}}{' at row {row}' if per_row else ''}.",
+        id=values,
+        row=sets,
+    )
+    of_token = tokens.rows if per_row else tf.zeros([1], tf.int32)
+    faults = tf.math.unsorted_segment_sum(tf.cast(invalid, tf.int32), sets, count)
+    with tf.control_dependencies([misfit]):
+        bad = misfit | (tf.gather(faults, of_token) > 0)
+        return IdSets(tf.where(not_an_id, -1, ids), sets, count, per_row, of_token, bad)
