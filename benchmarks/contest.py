@@ -41,13 +41,14 @@ class Task:
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """A way to train. Without `num_sampled` it is a plain full softmax with Keras's Adam."""
+    """A way to train. Without `num_sampled` it is a plain full softmax."""
 
     title: str
     num_sampled: int | None = None
     translations: int = 0  # For each source word, as `likely` classes.
     proposal: Callable[[transformer.Transformer], proposals.Proposal] | None = None
     max_classes: int | None = None  # In a part of the corpus.
+    optimizer: Callable[..., keras.Optimizer] = sampled_seq_loss.RowAdam
     stretch: float = 1.0  # Its number of steps, over that of the task.
 
 
@@ -62,8 +63,7 @@ class Run:
         model = transformer.Transformer(task.source_size, task.counts, training.HIDDEN_SIZE.value)
         model(tuple(map(tf.constant, corpus.pad(task.train[:1]))))
         self.model, self.proposal = model, method.proposal and method.proposal(model)
-        kind = keras.optimizers.Adam if method.num_sampled is None else sampled_seq_loss.RowAdam
-        self.optimizer = kind(_schedule(self.steps))
+        self.optimizer = method.optimizer(_schedule(self.steps))
         self.optimizer.build(model.trainable_variables)
 
         start = time.perf_counter()
@@ -89,6 +89,15 @@ class Run:
         total, count = np.array([self._score(batch) for batch in batches], np.float64).sum(0)
         self.curve.append((self.setup_seconds + self.seconds, float(np.exp(total / count))))
 
+    def report(self, **options: Any) -> Any:
+        """The `sampling_report` of a batch of evenly spaced training examples."""
+        train, size = self.task.train, self.task.batch_size
+        batch = corpus.pad(train[:: max(len(train) // size, 1)][:size])
+        inputs = *self._forward(tuple(map(tf.constant, batch))), self.model.table, self.model.bias
+        if self.method.translations:
+            options["likely"] = tf.gather(self.lexicon, batch[0])
+        return sampled_seq_loss.sampling_report(*inputs, ignore_class=corpus.PAD, **options)
+
     def _make_batches(self) -> Iterator[tuple[corpus.Batch, np.ndarray]]:
         """Each batch, with the classes of its part of the corpus if there are parts."""
         for epoch in itertools.count():
@@ -111,7 +120,7 @@ class Run:
             loss = self._loss(batch, classes)
         variables = self.model.trainable_variables
         gradients = tape.gradient(loss, variables)
-        if self.method.num_sampled is None:
+        if not isinstance(self.optimizer, sampled_seq_loss.RowAdam):
             gradients = sampled_seq_loss.merge_rows(gradients)
         self.optimizer.apply(gradients, variables)
         return loss

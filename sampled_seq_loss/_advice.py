@@ -10,6 +10,8 @@ import numpy.typing as npt
 _GOOD_COSINE = 0.98
 # An id is misplaced if it comes this often, and this many times as often as any sorted id could.
 _LEAST_COUNT, _EXCESS = 3, 10
+# Low ids are drawn often in any order, and many vocabularies reserve some.
+_HARMLESS_IDS = 256
 # A text dwells on a few rare words, so some misplaced labels are normal.
 _MISPLACED_SHARE = 0.2
 
@@ -23,6 +25,7 @@ def advise_on_ids(labels: npt.NDArray[np.int32], vocab_size: int) -> list[str]:
     ids, counts = np.unique(labels, return_counts=True)
     # In sorted order, id k has at most 1 / (k + 1) of the labels.
     misplaced = (counts >= _LEAST_COUNT) & (counts > _EXCESS * len(labels) / (ids + 1.0))
+    misplaced &= ids >= min(_HARMLESS_IDS, vocab_size // 10)
     if counts[misplaced].sum() > _MISPLACED_SHARE * len(labels):
         worst = np.argmax(counts * misplaced)
         return [

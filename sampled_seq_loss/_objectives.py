@@ -62,7 +62,7 @@ class Softmax:
         # 1 / Q, would smooth rare words many times too much. Several labels join as one class.
         weighted_logits, weight = smoothing_terms
         count, size = tf.exp(self._log_sum(label_logits) - log_true_mass), tokens.count_labels()
-        # Below the label's share of the mean logit, raising that logit would lower the loss for ever.
+        # Below the label's share of the mean logit, raising that logit would always lower the loss.
         drawn_share = tf.stop_gradient(tf.clip_by_value(count, size / (size + weight), 1))
         without_label = tf.where(weight > 0, log_mass, 0)
         with_label = log_true_mass + over_true_mass

@@ -68,7 +68,7 @@ def from_sample_weight(sample_weight: Any) -> Any:
 def read_weights(
     weights: Any, real: tf.Tensor, label_lengths: tf.Tensor, one_step: bool, dtype: tf.DType
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Weights in the `[B, T]` shape of `real`, and flags for a shape that does not fit the labels."""
+    """Weights in the `[B, T]` shape of `real`, and flags for a shape that does not fit it."""
     weights = as_tensor(
         "weights", 1.0 if weights is None else weights, dtype_hint=dtype, ragged=True
     )

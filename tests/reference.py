@@ -66,6 +66,17 @@ def sampled(
     return losses * weights
 
 
+def several(classes, z, ids=None, counts=None, objective="softmax"):
+    """One token's loss with the true `classes`, given all logits and each class's count."""
+    if ids is None:
+        return log_sum_exp(z) - z[classes].mean()
+    z = z - np.log(counts)
+    if objective == "nce":
+        targets = np.r_[np.full(len(classes), 1 / len(classes)), np.zeros(len(ids))]
+        return np.sum(np.logaddexp(0, z[np.r_[classes, ids]]) - targets * z[np.r_[classes, ids]])
+    return log_sum_exp(z[[*classes, *(i for i in ids if i not in classes)]]) - z[classes].mean()
+
+
 def gradients(function, *arrays, step=1e-6):
     """Central differences of a scalar function, for every entry of every array."""
     results = [np.zeros_like(array) for array in arrays]

@@ -67,6 +67,18 @@ def forwarding_sampler(request):
     return ssl.UniformSampler()(ssl.SampleRequest(**fields, seed=request.seed + 1))
 
 
+def learned_sampler(case):
+    sampler = ssl.LearnedUnigramSampler(12)
+    case.tracked = [variable.value for variable in sampler.variables]
+    use = sampled_with(sampler)(case)
+    return lambda *batch: use(*batch) + use(*batch)  # The second draw is from the first's counts.
+
+
+def unigram_bias(case):
+    case.start = tf.Variable(lambda: ssl.UnigramBias(np.arange(12))([12], case.bias.dtype))
+    return lambda labels, hidden, weights: tf.identity(case.start)
+
+
 def merge_rows(case):
     def use(labels, hidden, weights):
         rows = tf.reshape(hidden, [-1, 3])
@@ -135,6 +147,9 @@ CASES = {
     "LogUniformSampler": sampled_with(ssl.LogUniformSampler()),
     "UniformSampler": sampled_with(ssl.UniformSampler()),
     "UnigramSampler": sampled_with(ssl.UnigramSampler(np.arange(12))),
+    "InBatchSampler": sampled_with(ssl.InBatchSampler(np.arange(12), share=0.5)),
+    "LearnedUnigramSampler": learned_sampler,
+    "UnigramBias": unigram_bias,
     "SampleRequest": sampled_with(forwarding_sampler),
     "sampled_softmax_loss": loss(ssl.sampled_softmax_loss, num_sampled=5, negatives="sequence"),
     "full_softmax_loss": loss(ssl.full_softmax_loss),
@@ -156,6 +171,8 @@ CASES = {
     "compat.SequenceLoss": sequence_loss_class,
     "compat.sampled_loss_function": sampled_loss_function,
 }
+# They return NumPy arrays or Python objects, and so run in no graph.
+EAGER_ONLY = {"count_labels", "partition_corpus", "sampling_report"}
 TOLERANCES = {"float64": 1e-6, "float32": 1e-5, "float16": 0.004, "bfloat16": 0.03}
 
 
@@ -185,7 +202,7 @@ def check(name, results, dtype="float32"):
 
 def test_no_public_name_is_missing():
     names = {*ssl.__all__, *(f"compat.{name}" for name in compat.__all__)} - {"compat"}
-    assert set(CASES) == names
+    assert set(CASES) == names - EAGER_ONLY
     assert {name for name in vars(ssl) if not name.startswith("_")} == set(ssl.__all__)
 
 

@@ -38,6 +38,6 @@ PUBLIC = {
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_every_public_name_is_documented(name):
-    pages = "reference.md", "sampling.md", "keras.md", "optimizer.md", "compat.md"
-    assert any(f"`{name}" in PAGES[page] for page in pages)
+    elsewhere = "README.md", "development.md", "examples.md", "migrating.md", "performance.md"
+    assert any(f"`{name}" in text for page, text in PAGES.items() if page not in elsewhere)
     assert ">>>" in PUBLIC[name].__doc__

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import sampled_seq_loss as ssl
+from tests.support import SEED, loss_and_gradients, make_batch
+
+
+def cosine(one, other):
+    return np.vdot(one, other) / np.linalg.norm(one) / np.linalg.norm(other)
+
+
+@pytest.mark.parametrize("negatives", ["batch", "sequence"])
+def test_the_figures(negatives):
+    batch, ids = make_batch(), np.array([[2, 7, 7, 10], [0, 1, 2, 3], [9, 4, 6, 4]])
+    counts = np.linspace(0.2, 0.9, 12)
+
+    def sampler(request):
+        drawn = ids[: int(request.num_groups)]
+        return drawn, counts[request.labels], counts[drawn]
+
+    options = {"weights": batch.weights, "sampler": sampler, "negatives": negatives, "seed": SEED}
+    shards = [tf.Variable(batch.table[:5]), tf.Variable(batch.table[5:], trainable=False)]
+    report = ssl.sampling_report(
+        *batch.inputs[:2], shards, batch.bias, num_sampled=[12, 4], **options
+    )
+    exact = loss_and_gradients("eager", ssl.full_softmax_loss, batch, weights=batch.weights)
+    sampled = loss_and_gradients("eager", ssl.sampled_softmax_loss, batch, num_sampled=4, **options)
+    probabilities = tf.nn.softmax(batch.hidden @ batch.table.T + batch.bias).numpy()
+    covered = [
+        probabilities[row, step, list({label, *ids[row * (negatives == "sequence")]})].sum()
+        for (row, step), label in np.ndenumerate(batch.labels)
+    ]
+    coverage = np.average(covered, weights=batch.weights.ravel())
+    assert report.exact_loss == pytest.approx(exact[0])
+    assert report.rows[0] == pytest.approx(
+        (4, sampled[0], coverage, *map(cosine, sampled[1:3], exact[1:3]))
+    )
+    assert report.rows[1] == pytest.approx((12, exact[0], 1, 1, 1))
+    assert f"{coverage:.1%}" in str(report)
+
+
+def warns(labels, vocab_size, **options):
+    inputs = labels, tf.ones([len(labels), 1]), tf.ones([vocab_size, 1])
+    return "UnigramSampler" in ssl.sampling_report(*inputs, num_sampled=8, **options).advice[0]
+
+
+@pytest.mark.parametrize("size", [100, 2000])
+@pytest.mark.parametrize("exponent", [0.8, 1.0, 1.3])
+def test_it_tells_unsorted_ids_from_sorted_ones(size, exponent):
+    rng, masses = np.random.default_rng(0), np.arange(1, 40001) ** -exponent
+    ranks = rng.choice(40000, size, p=masses / masses.sum())
+    assert not warns(ranks, 40000)
+    assert not warns(ranks + 100, 40100)  # Reserved ids come first.
+    assert warns(rng.permutation(40000)[ranks], 40000)
+
+
+def test_one_frequent_high_id():
+    labels = np.array([999, 0, 999, 1] * 4)
+    assert warns(labels, 1000)
+    assert not warns(labels, 1000, sampler=ssl.UnigramSampler(np.bincount(labels)))
+
+
+def test_the_advice_follows_the_gradient():
+    # Each state splits its probability between its label and a rival with a high id.
+    table = np.zeros([1000, 8], np.float32)
+    table[:4, :4] = table[-4:, :4] = np.eye(4) * 12
+    table[-4:, 4:] = np.eye(4) * 12
+    inputs = np.arange(4), np.eye(4, 8, dtype=np.float32), table
+    assert "Even num_sampled=32" in ssl.sampling_report(*inputs, num_sampled=[16, 32]).advice[0]
+    report = ssl.sampling_report(*inputs, num_sampled=[16, 32], likely=np.arange(996, 1000))
+    assert "num_sampled=16 is enough" in report.advice[0]
+
+
+def test_it_teaches_a_sampler_nothing():
+    sampler = ssl.LearnedUnigramSampler(12)
+    ssl.sampling_report(*make_batch().inputs, num_sampled=4, sampler=sampler)
+    assert not sampler.counts.numpy().any()
+
+
+def test_errors():
+    batch = make_batch()
+    with pytest.raises(ValueError, match="nothing but padding"):
+        ssl.sampling_report(*batch.inputs, weights=0)
+    with pytest.raises(ValueError, match=r"`num_sampled` must be an int.*\[\]"):
+        ssl.sampling_report(*batch.inputs, num_sampled=[])
+    with pytest.raises(ValueError, match="a loss of nan"):
+        ssl.sampling_report(*batch.replace(hidden=batch.hidden * np.nan).inputs)
+    with pytest.raises(RuntimeError, match="eagerly"):
+        tf.function(lambda: ssl.sampling_report(*batch.inputs), autograph=False)()
