@@ -38,6 +38,7 @@ benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/memory.py
 	$(VENV)/bin/python benchmarks/step.py
 	$(VENV)/bin/python benchmarks/keras_fit.py
+	$(VENV)/bin/python benchmarks/around.py
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)

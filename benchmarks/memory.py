@@ -8,11 +8,13 @@ import concurrent.futures
 import multiprocessing
 import pathlib
 import re
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from absl import app
 
+import around
 import harness
 import sampled_seq_loss
 
@@ -29,27 +31,38 @@ def resident_mib(field: str) -> float:
 
 
 def extra_mib(case: str, shape: dict[str, Any]) -> float:
-    """The peak resident memory of the first step, over that just before it."""
-
     def loss(labels: Any, hidden: Any, weights: Any, table: Any, bias: Any) -> tf.Tensor:
         return sampled_seq_loss.sampled_softmax_loss(
             labels, hidden, table, bias, weights=weights, **CASES[case]
         )
 
-    step = harness.make_problem(**shape).step(loss)
+    return peak_mib(harness.make_problem(**shape).step(loss))
+
+
+def top_k_mib() -> float:
+    return peak_mib(around.top_k_pair(100)[0])
+
+
+def peak_mib(step: Callable[[], Any]) -> float:
+    """The peak resident memory of the first step, over that just before it."""
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the recorded peak.
     before = resident_mib("VmRSS")
     step()
     return resident_mib("VmHWM") - before
 
 
-def measure(case: str, **shape: Any) -> float:
+def in_new_process(function: Callable[..., float], *arguments: Any) -> float:
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(extra_mib, case, shape).result()
+        return pool.submit(function, *arguments).result()
+
+
+def measure(case: str, **shape: Any) -> float:
+    return in_new_process(extra_mib, case, shape)
 
 
 def main(_: list[str]) -> None:
     print(f"{harness.describe_machine()}; forward and backward")
+    print(f"top_k, 1,024 queries, V=1,000,000, k=100: {in_new_process(top_k_mib):.0f} MiB")
     tokens, vocab_size = 4096, 250_000
     extra = measure(
         "exact", num_steps=tokens // 64, hidden_size=16, vocab_size=vocab_size, real_share=1

@@ -14,10 +14,12 @@ import keras
 import matplotlib.figure
 from absl import app, flags
 
+import bitext
 import contest
 import corpus
 import harness
 import language_model
+import next_token
 import proposals
 import training
 from contest import Method
@@ -42,15 +44,16 @@ _LIKELY = Method("S=1,024 + 16 translations", 1024, translations=16)
 _TWO_PASS = Method(
     "S=1,280 + 768 by two passes", 1280, proposal=functools.partial(proposals.TwoPass, size=768)
 )
-_SHARED = [
+_WITH_ADAM = Method("S=4,096, Adam", 4096, optimizer=keras.optimizers.Adam)
+# The same model as from `_FULL`, but sooner: a sample of every class is the exact loss.
+_EXACT = Method("Full softmax in blocks, Adam", 2**31 - 1, optimizer=keras.optimizers.Adam)
+_FOR_TEXT = [_EXACT, *_STATIC[:2], _WITH_ADAM]
+_FOR_PAIRS = [
     _FULL,
     *_STATIC,
-    Method("S=4,096, Adam", 4096, optimizer=keras.optimizers.Adam),
+    _WITH_ADAM,
     _LONGER,
     _TWO_PASS,
-]
-_FOR_PAIRS = [
-    *_SHARED,
     Method(
         "S=1,280 + 768 by quantising",
         1280,
@@ -59,22 +62,19 @@ _FOR_PAIRS = [
     _LIKELY,
     Method("Parts of 4,096 words", 0, max_classes=4096),
 ]
-_PLOTTED = (_FULL, *_STATIC[:2], _LONGER)
+_PLOTTED = (_FULL, *_STATIC[:2], _LONGER, _EXACT)
 
 
 def translation(paths: Sequence[str]) -> contest.Task:
-    parts = [corpus.read_pairs(path, _LONGEST_SENTENCE) for path in paths]
-    source, target = (corpus.Vocabulary(side) for side in zip(*parts[0], strict=True))
-    train, valid = (
-        [(source.encode(one), target.encode(other)) for one, other in pairs] for pairs in parts
-    )
-    return contest.Task(train, valid, len(source), target.counts, batch_size=128, epochs=2)
+    data = bitext.Bitext(*(corpus.read_pairs(path, _LONGEST_SENTENCE) for path in paths))
+    sizes = {"batch_size": 128, "epochs": 2}
+    return contest.Task(data.train, data.valid, len(data.source), data.target.counts, **sizes)
 
 
 def language(paths: Sequence[str]) -> contest.Task:
     parts = [language_model.read_text(path) for path in paths]
     vocabulary = corpus.Vocabulary(parts[0])
-    train, valid = (language_model.encode(lines, vocabulary) for lines in parts)
+    train, valid = (next_token.encode(lines, vocabulary) for lines in parts)
     return contest.Task(train, valid, None, vocabulary.counts, batch_size=32, epochs=1)
 
 
@@ -92,10 +92,8 @@ def show(runs: Sequence[contest.Run]) -> None:
         )
     for run in runs:
         if run.method in (*_STATIC, _LIKELY):
-            print(
-                f"\n{run.method.title}, at the end:\n{run.report(num_sampled=run.method.num_sampled)}",
-                flush=True,
-            )
+            report = run.report(num_sampled=run.method.num_sampled)
+            print(f"\n{run.method.title}, at the end:\n{report}", flush=True)
 
 
 def plot(results: Mapping[str, Sequence[contest.Run]], path: str) -> None:
@@ -123,7 +121,7 @@ def main() -> None:
     if PAIRS.value:
         contests.append(("Translation", translation(PAIRS.value), _FOR_PAIRS, 8))
     if TEXT.value:
-        contests.append(("Language model", language(TEXT.value), _SHARED, 4))
+        contests.append(("Language model", language(TEXT.value), _FOR_TEXT, 4))
     if not contests:
         raise app.UsageError("Pass --pairs, --text or both.")
     most = max(method.num_sampled or 0 for method in _FOR_PAIRS)

@@ -19,6 +19,7 @@ import speed
 import timing
 import training
 import translate
+from translator import Translator
 
 _WARM_UP, _STEPS = 2, 40
 
@@ -29,7 +30,7 @@ def no_loss(labels: Any, hidden: Any, weights: Any, table: Any, bias: Any) -> tf
 
 
 def make_step(
-    model: translate.Translator, loss: Callable[..., tf.Tensor], batches: Sequence[corpus.Batch]
+    model: Translator, loss: Callable[..., tf.Tensor], batches: Sequence[corpus.Batch]
 ) -> Callable[[], Any]:
     """A step on the next batch: with `RowAdam` for our loss, and Keras's Adam for the others."""
     model(tuple(map(tf.constant, batches[0])))
@@ -83,9 +84,9 @@ def main() -> None:
             f"words. Received: {len(examples):,} and {len(target):,}."
         )
 
-    def make_model() -> translate.Translator:
+    def make_model() -> Translator:
         keras.utils.set_random_seed(0)
-        return translate.Translator(len(source), target, training.HIDDEN_SIZE.value)
+        return Translator(len(source), target, training.HIDDEN_SIZE.value)
 
     print(f"{harness.describe_machine()}; V={len(target):,}")
     picks = np.random.default_rng(0).permutation(len(examples))[: size * count].reshape(count, -1)

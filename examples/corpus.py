@@ -122,8 +122,9 @@ class Vocabulary:
         return [BOUNDARY, *(self._ids.get(word, UNKNOWN) for word in words), BOUNDARY]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The words up to the first boundary."""
-        return " ".join(self.words[i] for i in itertools.takewhile(lambda i: i != BOUNDARY, ids))
+        """The words up to the first boundary, or to the -1 that follows a decoded sequence."""
+        words = itertools.takewhile(lambda i: i not in (BOUNDARY, -1), ids)
+        return " ".join(self.words[i] for i in words)
 
 
 def pad(examples: Sequence[Example]) -> Batch:

@@ -10,93 +10,21 @@ import math
 import pathlib
 import sysconfig
 import tokenize
-from collections.abc import Callable, Sequence
 
-import keras
 import numpy as np
-import tensorflow as tf
 from absl import flags
 
 import corpus
-import decoder
-import sampled_seq_loss
+import next_token
 import training
+from next_token import WINDOW, KerasLoop, encode
 
 COMPARE = flags.DEFINE_bool("compare", None, "Train with both losses, and save nothing.")
 SECONDS = flags.DEFINE_float("seconds", 45, "With --compare, each loss's time.", lower_bound=0)
-WINDOW = flags.DEFINE_integer("window", 64, "Longer lines are cut into pieces.", 1, 4096)
 SAMPLES = flags.DEFINE_integer("samples", 4, "Lines to generate.", 0, 1000)
 
 _SKIPPED_FOLDERS = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 _LIBRARY_VALID_LINES = 1000
-
-
-def make_model(vocabulary: corpus.Vocabulary, loss: str) -> sampled_seq_loss.SequenceModel:
-    """One GRU layer, with the output table tied to the input embedding."""
-    size, vocab_size = training.HIDDEN_SIZE.value, len(vocabulary)
-    ids, embed = keras.Input([None], dtype="int32"), decoder.embedding(vocab_size, size)
-    # Padding comes last, so it reaches no real step and needs no mask.
-    states = keras.layers.GRU(size, return_sequences=True)(embed(ids) * size**0.5)
-    body = keras.Model(ids, keras.layers.LayerNormalization()(keras.layers.Dense(size)(states)))
-    head = sampled_seq_loss.SampledSoftmax(
-        vocab_size,
-        # A sample of every class is the full softmax.
-        num_sampled=training.NUM_SAMPLED.value if loss == "sampled" else vocab_size,
-        tie_to=embed,
-        ignore_class=corpus.PAD,
-        bias_initializer=sampled_seq_loss.UnigramBias(vocabulary.counts),
-    )
-    return sampled_seq_loss.SequenceModel(body, head)
-
-
-def as_dataset(batches: list[corpus.Batch]) -> tf.data.Dataset:
-    """Each id is the label of the one before it."""
-    flat = [ids.ravel() for (ids,) in batches]
-    packed = tf.RaggedTensor.from_row_lengths(np.concatenate(flat), list(map(len, flat)))
-
-    def unpack(flat: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        ids = tf.reshape(flat, [rows, -1])
-        return ids[:, :-1], ids[:, 1:]
-
-    rows = [len(ids) for (ids,) in batches]
-    return tf.data.Dataset.from_tensor_slices((packed, rows)).map(unpack)
-
-
-class KerasLoop(training.Trainer):
-    """Trains with `fit` and scores with `evaluate`."""
-
-    def __init__(
-        self, examples: list[corpus.Example], vocabulary: corpus.Vocabulary, loss: str
-    ) -> None:
-        super().__init__(examples, loss, clipnorm=1.0)
-        self.model = make_model(vocabulary, loss)
-        known_words = sampled_seq_loss.Perplexity(ignore_class=corpus.UNKNOWN)
-        self.model.compile(self.optimizer, metrics=[known_words])
-        self.optimizer.build(self.model.trainable_variables)
-
-    @property
-    def weights(self) -> list[keras.Variable]:
-        return self.model.weights
-
-    def take_steps(self, batches: list[corpus.Batch], after_step: Callable[[float], bool]) -> None:
-        class Report(keras.callbacks.Callback):
-            def on_train_batch_end(self, batch: int, logs: dict[str, float]) -> None:
-                self.model.stop_training = after_step(logs["loss"])
-
-        self.model.fit(as_dataset(batches), shuffle=False, verbose=0, callbacks=[Report()])
-
-    def perplexity(self, batches: list[corpus.Batch]) -> float:
-        return self.model.evaluate(as_dataset(batches), verbose=0, return_dict=True)["perplexity"]
-
-    def write(self, lines: int) -> list[list[int]]:
-        """Samples from the model."""
-
-        def next_logits(prefix: tf.Tensor) -> tf.Tensor:
-            return self.model.head(self.model.body(prefix)[:, -1])
-
-        return decoder.generate(
-            next_logits, lines, WINDOW.value, lambda x: tf.random.categorical(x, 1)[:, 0]
-        )
 
 
 def read_text(path: str) -> list[corpus.Words]:
@@ -115,15 +43,6 @@ def read_standard_library() -> tuple[list[corpus.Words], list[corpus.Words]]:
                 files.append([words for line in file if (words := corpus.tokenize(line))])
     train, valid = ([line for file in part for line in file] for part in corpus.hold_out(files))
     return train, valid[:: len(valid) // _LIBRARY_VALID_LINES + 1]
-
-
-def encode(lines: Sequence[corpus.Words], vocabulary: corpus.Vocabulary) -> list[corpus.Example]:
-    """Windows that overlap by one id, so that every token is a label exactly once."""
-    return [
-        (ids[start : start + WINDOW.value + 1],)
-        for ids in map(vocabulary.encode, lines)
-        for start in range(0, len(ids) - 1, WINDOW.value)
-    ]
 
 
 def compare(
@@ -183,12 +102,16 @@ def main() -> None:
         return
     trainer = KerasLoop(train, vocabulary, training.LOSS.value)
     training.resume_and_train("language_model", trainer, valid, [vocabulary], WINDOW)
-    for ids in trainer.write(SAMPLES.value):
+    starts, never = np.full([SAMPLES.value, 1], corpus.BOUNDARY), [corpus.PAD, corpus.UNKNOWN]
+    for ids in trainer.write(
+        starts, WINDOW.value, sample=True, end_id=corpus.BOUNDARY, exclude=never
+    ):
         print(f"sample: {vocabulary.decode(ids)}")
 
 
 if __name__ == "__main__":
     flags.adopt_module_key_flags(training)
+    flags.adopt_module_key_flags(next_token)
     flags.set_default(training.HIDDEN_SIZE, 128)
     flags.set_default(training.LEARNING_RATE, 5e-3)
     training.run(main)

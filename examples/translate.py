@@ -2,73 +2,33 @@
 
     python examples/translate.py --train=pairs.tsv
 
-It shows the loss in a custom training step. Run it again to resume from its checkpoint.
+It shows the loss in a custom step, and `decode`. Run it again to resume from its checkpoint.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 from absl import flags
 
+import bitext
 import corpus
-import decoder
+import lexicon
 import sampled_seq_loss
 import training
+from translator import Translator
 
 MAX_LENGTH = flags.DEFINE_integer("max_length", 256, "Refuse longer sentences.", lower_bound=1)
 QUOTED = flags.DEFINE_bool("quoted", None, "Whether columns are quoted as a spreadsheet does it.")
-SAMPLES = flags.DEFINE_integer("samples", 8, "Validation sentences to translate.", 0, 1000)
+SAMPLES = flags.DEFINE_integer("samples", 8, "Translations to show.", 0, 1000)
+BEAM_WIDTH = flags.DEFINE_integer("beam_width", 4, "Hypotheses for each sentence.", 1, 64)
+SHORTLIST = flags.DEFINE_integer("shortlist", 20, "Translations of a word; 0 for all.", 0, 1000)
+FREQUENT = flags.DEFINE_integer("frequent", 1000, "Words on every shortlist.", lower_bound=0)
 
 # With B and T unknown, one trace serves every batch.
 _BATCH = [tf.TensorSpec([None, None], tf.int32)] * 2
-
-# Keras 3.16's recurrent layers obey a mask, but warn that they do not pass it on. None needs it.
-warnings.filterwarnings("ignore", "Layer .* was passed an input with a mask")
-
-
-class Translator(keras.layers.Layer):
-    """A bidirectional GRU reads the source, and a GRU decoder's states attend to it.
-
-    There is no output layer: the loss takes the states with `table` and `bias`.
-    """
-
-    def __init__(self, source_size: int, target: corpus.Vocabulary, hidden_size: int) -> None:
-        super().__init__()
-        self.hidden_size = hidden_size
-        self.embed = decoder.embedding(len(target), hidden_size)
-        self.recur = keras.layers.GRU(hidden_size, return_sequences=True)
-        self.normalize = keras.layers.LayerNormalization()
-        start = sampled_seq_loss.UnigramBias(target.counts)
-        self.bias = self.add_weight(shape=[len(target)], initializer=start, name="bias")
-        self.embed_source = decoder.embedding(source_size, hidden_size)
-        self.encode = keras.layers.Bidirectional(
-            keras.layers.GRU(hidden_size // 2, return_sequences=True, return_state=True)
-        )
-        self.bridge = keras.layers.Dense(hidden_size, "tanh")
-        self.to_query = keras.layers.Dense(hidden_size // 2 * 2, use_bias=False)
-        self.combine = keras.layers.Dense(hidden_size, "tanh")
-
-    def build(self, _: object) -> None:
-        """The inner layers build themselves in the first call."""
-
-    @property
-    def table(self) -> keras.Variable:
-        return self.embed.embeddings
-
-    def call(self, inputs: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
-        source, prefix = inputs
-        real = tf.not_equal(source, corpus.PAD)
-        words = self.embed_source(source) * self.hidden_size**0.5
-        memory, *ends = self.encode(words, mask=real)  # [B, source T, H]
-        # The target's padding comes last, so it reaches no real step and needs no mask.
-        written = self.embed(prefix) * self.hidden_size**0.5
-        states = self.recur(written, initial_state=self.bridge(tf.concat(ends, -1)))  # [B, T, H]
-        scores = tf.matmul(self.to_query(states), tf.linalg.matrix_transpose(memory))
-        attention = tf.nn.softmax(tf.where(real[:, None], scores * self.hidden_size**-0.25, -1e9))
-        return self.normalize(self.combine(tf.concat([states, attention @ memory], -1)))
 
 
 class CustomLoop(training.Trainer):
@@ -125,36 +85,44 @@ class CustomLoop(training.Trainer):
         total, count = np.array([self._score(*batch) for batch in batches], np.float64).sum(0)
         return float(np.exp(total / count))
 
-    def translate(self, sources: np.ndarray) -> list[list[int]]:
-        """Greedily."""
 
-        def next_logits(prefix: tf.Tensor) -> tf.Tensor:
-            state = self.model((tf.constant(sources), prefix))[:, -1]
-            return tf.matmul(state, self.model.table, transpose_b=True) + self.model.bias
-
-        rows, length = sources.shape
-        return decoder.generate(next_logits, rows, 2 * length, lambda x: tf.argmax(x, 1))
-
-
-def main() -> None:
+def read_data() -> bitext.Bitext:
     def read(path: str) -> list[tuple[corpus.Words, corpus.Words]]:
         return corpus.read_pairs(path, MAX_LENGTH.value, training.TOKENIZED.value, QUOTED.value)
 
-    train_pairs, valid_pairs = training.read_splits(read)
-    source, target = (corpus.Vocabulary(side) for side in zip(*train_pairs, strict=True))
-    train, valid = (
-        [(source.encode(words), target.encode(translation)) for words, translation in pairs]
-        for pairs in (train_pairs, valid_pairs)
-    )
-    training.describe(train, valid, len(target))
-    trainer = CustomLoop(train, len(source), target)
-    training.resume_and_train("translate", trainer, valid, [source, target], QUOTED)
+    return bitext.Bitext(*training.read_splits(read))
 
-    if shown := valid[: SAMPLES.value]:
-        outputs = trainer.translate(corpus.pad(shown)[0])
-        for (words, reference), ids in zip(valid_pairs, outputs, strict=False):
-            print(f"\nsource:    {' '.join(words)}\nreference: {' '.join(reference)}")
-            print(f"model:     {target.decode(ids)}")
+
+def resume_and_train(data: bitext.Bitext) -> Translator:
+    training.describe(data.train, data.valid, len(data.target))
+    trainer = CustomLoop(data.train, len(data.source), data.target)
+    training.resume_and_train("translate", trainer, data.valid, [data.source, data.target], QUOTED)
+    return trainer.model
+
+
+def decoding(model: Translator, data: bitext.Bitext, with_shortlist: bool) -> Callable[..., Any]:
+    """The function from `[B, T]` sources to the ids of their translations."""
+    if with_shortlist:
+        table = lexicon.likely_translations(data.train, len(data.source), SHORTLIST.value)
+
+    @tf.function(input_signature=_BATCH[:1], autograph=False)
+    def translate(source: tf.Tensor) -> tf.Tensor:
+        options = {}
+        if with_shortlist:
+            options = {"shortlist": tf.gather(table, source), "num_frequent": FREQUENT.value}
+        return model.translate(source, BEAM_WIDTH.value, **options).ids
+
+    return translate
+
+
+def main() -> None:
+    data = read_data()
+    translate = decoding(resume_and_train(data), data, SHORTLIST.value > 0)
+    outputs = data.as_text([translate(sources) for sources in data.source_batches()])
+    print(f"Validation BLEU, on tokens: {data.bleu(outputs):.2f}")
+    for (words, reference), output in zip(data.valid_words[: SAMPLES.value], outputs, strict=False):
+        print(f"\nsource:    {' '.join(words)}\nreference: {' '.join(reference)}")
+        print(f"model:     {output}")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import string
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from sampled_seq_loss._internals import in_xla, unwrap_variable
@@ -54,6 +55,12 @@ def require_positive_int(name: str, value: Any) -> None:
     """Requires `value` to be an int of 1 or more."""
     if not is_integer(value) or value < 1:
         raise ValueError(f"`{name}` must be an int, 1 or more. Received: {value!r}.")
+
+
+def require_bool(name: str, value: Any) -> None:
+    """Requires `value` to be True or False."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`{name}` must be True or False. Received: {value!r}.")
 
 
 def require_number(name: str, value: Any, rule: str, holds: Callable[[Any], bool]) -> None:

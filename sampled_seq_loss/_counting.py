@@ -8,9 +8,8 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from sampled_seq_loss._checks import require_positive_int, reworded
-from sampled_seq_loss._packing import PADDING_ADVICE, pack
+from sampled_seq_loss._packing import PADDING_ADVICE, pack_labels
 from sampled_seq_loss._padding import from_sample_weight
-from sampled_seq_loss._sequences import is_ragged
 from sampled_seq_loss._tracing import without_autograph
 
 _SEQUENCES_AT_A_TIME = 1024
@@ -57,10 +56,8 @@ def count_labels(
 
     @without_autograph
     def real_labels(labels: Any, sample_weight: Any = None) -> tf.Tensor:
-        shape = labels.bounding_shape() if is_ragged(labels) else tf.shape(labels)
-        no_states = tf.zeros([*tf.unstack(shape)[:2], 1])
-        options = {"weights": from_sample_weight(sample_weight), "ignore_class": ignore_class}
-        tokens = pack(labels, no_states, None, vocab_size=vocab_size, several=True, **options)
+        weights = from_sample_weight(sample_weight)
+        tokens = pack_labels(labels, vocab_size, weights, ignore_class=ignore_class, several=True)
         return tokens.labels[tokens.real_labels()]
 
     with reworded(_WORDING):

@@ -53,7 +53,8 @@ def read_exclusion(
     """Validates `exclude`, and refuses the tokens whose label it holds."""
     if exclude is None:
         return None, tokens
-    sets = read_id_sets("exclude", exclude, tokens, vocab_size, {"`ignore_class`": ignore_class})
+    padding = {"`ignore_class`": ignore_class}
+    sets = read_id_sets("exclude", exclude, tokens.rows, tokens.batch_size, vocab_size, padding)
     filler = tf.cast([sets.count], tf.int64) * vocab_size
     keys = tf.cast(sets.sets, tf.int64) * vocab_size + tf.cast(sets.ids, tf.int64)
     keys = tf.sort(tf.concat([tf.where(sets.ids < 0, filler, keys), filler], 0))

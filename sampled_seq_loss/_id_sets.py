@@ -7,9 +7,8 @@ import tensorflow as tf
 
 from sampled_seq_loss._checks import as_tensor, as_whole_numbers, refuse, require_size, size_of
 from sampled_seq_loss._indexing import count_below
-from sampled_seq_loss._packing import Tokens
 from sampled_seq_loss._padding import is_ignored
-from sampled_seq_loss._sequences import is_ragged
+from sampled_seq_loss._sequences import is_ragged, to_grid
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +21,37 @@ class IdSets:
     per_row: bool
     of_token: tf.Tensor  # [N], or [1] if there is one set for the batch
     bad: tf.Tensor  # Like `of_token`: whose set is invalid.
+    given: Any
+
+    def grid(self) -> tf.Tensor:
+        """The `[R, K]` ids, filled up with -1."""
+        if is_ragged(self.given):
+            return to_grid(self.given.with_values(self.ids + 1))[0] - 1
+        return tf.reshape(self.ids, [self.count, size_of(self.given, -1)])
+
+
+def as_rows(name: str, value: Any) -> Any:
+    """`[B, J, K]` as `[B, J * K]`: a table looked up with `[B, T]` source ids has that shape."""
+    value = as_tensor(name, value, ragged=True)
+    if value.shape.rank != 3:
+        return value
+    if is_ragged(value):
+        return value.merge_dims(1, 2)
+    return tf.reshape(value, [size_of(value, 0), size_of(value, 1) * size_of(value, 2)])
 
 
 def read_id_sets(
-    name: str, value: Any, tokens: Tokens, vocab_size: int, padding: dict[str, int | None]
+    name: str,
+    value: Any,
+    rows: tf.Tensor,
+    batch_size: Any,
+    vocab_size: int,
+    padding: dict[str, int | None],
 ) -> IdSets:
-    """Validates `[K]` or `[B, K]` ids, dense or ragged. `padding` names what is not an id."""
+    """Validates `[K]` or `[B, K]` ids, dense or ragged, for tokens in the `[N]` `rows`.
+
+    `padding` names what is not an id.
+    """
     value = as_tensor(name, value, ragged=True)
     if value.shape.rank not in (1, 2):
         raise ValueError(f"`{name}` must be [K] or [B, K]. Received: shape {value.shape}.")
@@ -43,9 +67,9 @@ def read_id_sets(
     if per_row:
         misfit = require_size(
             count,
-            [tokens.batch_size],
+            [batch_size],
             f"`{name}` must be [K], or have each of the {{rows}} rows. Received: {{actual}} rows.",
-            rows=tokens.batch_size,
+            rows=batch_size,
         )
     ids, not_an_id = as_whole_numbers(name, values, vocab_size)
     invalid = not_an_id
@@ -58,8 +82,8 @@ def read_id_sets(
         id=values,
         row=sets,
     )
-    of_token = tokens.rows if per_row else tf.zeros([1], tf.int32)
+    of_token = rows if per_row else tf.zeros([1], tf.int32)
     faults = tf.math.unsorted_segment_sum(tf.cast(invalid, tf.int32), sets, count)
     with tf.control_dependencies([misfit]):
         bad = misfit | (tf.gather(faults, of_token) > 0)
-        return IdSets(tf.where(not_an_id, -1, ids), sets, count, per_row, of_token, bad)
+        return IdSets(tf.where(not_an_id, -1, ids), sets, count, per_row, of_token, bad, value)

@@ -26,6 +26,12 @@ def keras_mask(tensor: Any) -> Any:
     return getattr(tensor, "_keras_mask", None)
 
 
+def set_keras_mask(tensor: Any, mask: Any) -> None:
+    """Attaches `mask` as a Keras layer would, unless it is None."""
+    if mask is not None:
+        tensor._keras_mask = mask
+
+
 def is_keras_softmax(tensor: Any) -> bool:
     """Whether `tensor` comes straight from a Keras softmax or sigmoid."""
     return hasattr(tensor, "_keras_logits")

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from sampled_seq_loss._budget import SURPLUS, RaiseOnSurplus
-from sampled_seq_loss._checks import reworded
+from sampled_seq_loss._checks import require_bool, reworded
 from sampled_seq_loss._evaluation import TokenMetrics
 from sampled_seq_loss._internals import ModelHooks, in_xla, keras_mask, layers_of
 from sampled_seq_loss._keras_objects import require_tensorflow_backend, restore, serializable
@@ -19,10 +19,12 @@ from sampled_seq_loss._merging import merge_on_first_replica, merge_rows
 from sampled_seq_loss._model_inputs import declared_inputs, pad_ragged, serving_signature, symbolic
 from sampled_seq_loss._packing import PADDING_ADVICE, Tokens
 from sampled_seq_loss._padding import from_sample_weight
+from sampled_seq_loss._recording import Recording
 from sampled_seq_loss._reduction import UNREDUCED, reduce
 from sampled_seq_loss._replicas import call_unless, logs_of_all_replicas, share_of_replica
 from sampled_seq_loss._row_adam import RowAdam
 from sampled_seq_loss._sequences import is_ragged
+from sampled_seq_loss._step_check import Step, StepCheck
 
 _WORDING = {
     PADDING_ADVICE: "If that is padding, set the head's `ignore_class`, or `sample_weight`.",
@@ -47,6 +49,8 @@ class SequenceModel(ModelHooks, keras.Model):
         head: The `SampledSoftmax`. If it is tied, then to an embedding of `body`.
         likely: A Keras layer or model from the same inputs to the `likely` ids of
             `sampled_softmax_loss`. It runs in training only.
+        check_finite: Whether `fit` stops at the first NaN or infinity in the loss or a gradient,
+            before the update, with an error that says where it arose.
         **kwargs: Those of `keras.Model`, such as `name`.
 
     >>> from sampled_seq_loss import Perplexity
@@ -60,6 +64,8 @@ class SequenceModel(ModelHooks, keras.Model):
     """
 
     optimizer: Any
+    train_function: Any
+    test_function: Any
 
     def __init__(
         self,
@@ -67,6 +73,7 @@ class SequenceModel(ModelHooks, keras.Model):
         head: SampledSoftmax,
         *,
         likely: keras.Layer | None = None,
+        check_finite: bool = False,
         **kwargs: Any,
     ) -> None:
         require_tensorflow_backend("SequenceModel")
@@ -76,6 +83,7 @@ class SequenceModel(ModelHooks, keras.Model):
             raise TypeError(f"`body` must be a Keras layer or model. Received: {body!r}.")
         if not isinstance(head, SampledSoftmax):
             raise TypeError(f"`head` must be a SampledSoftmax. Received: {head!r}.")
+        require_bool("check_finite", check_finite)
         if likely is not None and not isinstance(likely, keras.Layer):
             raise TypeError(
                 "`likely` must be a Keras layer or model from the inputs to ids. "
@@ -91,6 +99,7 @@ class SequenceModel(ModelHooks, keras.Model):
         self._untracked = types.SimpleNamespace(
             inputs=None, any_length=declared_inputs(body) is None, metrics=TokenMetrics(None, None)
         )
+        self._untracked.check = StepCheck(self.distribute_strategy) if check_finite else None
         # A built model takes no more layers or metrics, which a subclass may be about to add.
         if declared_inputs(body) is not None and type(self) is SequenceModel:
             self.build(None)
@@ -179,21 +188,29 @@ class SequenceModel(ModelHooks, keras.Model):
         return super().train_on_batch(*args, **kwargs)
 
     def train_step(self, data: Any) -> dict[str, Any]:
-        with tf.GradientTape() as tape:
-            mean, added, _, tokens = self._score(data, training=True)
+        check, x = self._untracked.check, keras.utils.unpack_x_y_sample_weight(data)[0]
+        if not self.built:
+            self._build_for(x)
+        recording = Recording(layers_of(self.body) if check else [])
+        with tf.GradientTape() as tape, recording.running():
+            mean, added, losses, tokens = self._score(data, training=True)
             loss = mean * share_of_replica(tf.reduce_sum(tokens.weights))
             if added:
                 # Keras's added terms are means over sequences, or the same on every replica.
                 loss += sum(added) * share_of_replica(tf.cast(tokens.batch_size, mean.dtype))
             loss = self.optimizer.scale_loss(loss)
-        variables = self.trainable_weights
-        gradients, logs = tape.gradient(loss, variables), _surplus_log(tokens)
+        variables, logs = self.trainable_weights, _surplus_log(tokens)
+        gradients, of_outputs = tape.gradient(loss, [variables, recording.outputs])
+        reasons = [logs[SURPLUS] > 0] if logs else []
+        if check:
+            step = Step(x, recording, losses, tokens, added, gradients, of_outputs)
+            reasons.append(check.inspect(self, step))
 
         def update(gradients: list[Any]) -> None:
             self.optimizer.apply(_merge_for(self.optimizer, gradients), variables)
 
-        if logs:  # The error comes after the step, which must leave the weights as they were.
-            call_unless(logs[SURPLUS] > 0, update, gradients)
+        if reasons:  # The error comes after the step, which must leave the weights as they were.
+            call_unless(tf.reduce_any(reasons), update, gradients)
         else:
             update(gradients)
         return logs_of_all_replicas(super().metrics) | logs
@@ -204,17 +221,20 @@ class SequenceModel(ModelHooks, keras.Model):
         return logs_of_all_replicas(self.metrics) | _surplus_log(tokens)
 
     def make_train_function(self, force: bool = False) -> None:
-        super().make_train_function(force)
-        self.train_function: Any = self._raising(self.train_function)
+        if force or self.train_function is None:
+            super().make_train_function(True)
+            self.train_function = self._raising(self.train_function)
+            if self._untracked.check:
+                self.train_function = self._untracked.check.raising(self.train_function)
 
     def make_test_function(self, force: bool = False) -> None:
-        super().make_test_function(force)
-        self.test_function: Any = self._raising(self.test_function)
+        if force or self.test_function is None:
+            super().make_test_function(True)
+            self.test_function = self._raising(self.test_function)
 
     def _raising(self, function: Any) -> Any:
-        if self.head.max_tokens is None or isinstance(function, RaiseOnSurplus):
-            return function
-        return RaiseOnSurplus(function, self.head.max_tokens)
+        limit = self.head.max_tokens
+        return function if limit is None else RaiseOnSurplus(function, limit)
 
     def _score(self, data: Any, training: bool) -> tuple[tf.Tensor, list[Any], tf.Tensor, Tokens]:
         """Logs this replica's loss. Returns its mean, added terms, `[N]` losses and tokens."""
@@ -263,8 +283,11 @@ class SequenceModel(ModelHooks, keras.Model):
     def get_config(self) -> dict[str, Any]:
         parts = {"body": self.body, "head": self.head, "inputs": self._untracked.inputs}
         parts["any_length"] = self._untracked.any_length
-        if self.likely is not None:  # The constructor of a subclass need not take it.
+        # Only if set, since the constructor of a subclass need not take them.
+        if self.likely is not None:
             parts["likely"] = self.likely
+        if self._untracked.check:
+            parts["check_finite"] = True
         config = super().get_config() | keras.saving.serialize_keras_object(parts)
         # A subclassed body makes its layers anew, under new names, so the tie is a position.
         tie = self.head.tie_to

@@ -284,3 +284,10 @@ def pack(
         one_step=one_step,
         ragged_lengths=ragged_lengths,
     )
+
+
+def pack_labels(labels: Any, vocab_size: Any, weights: Any = None, **options: Any) -> Tokens:
+    """`pack` for `[B, T, ...]` labels that have no hidden states."""
+    shape = labels.bounding_shape() if is_ragged(labels) else tf.shape(labels)
+    no_states = tf.zeros([shape[0], shape[1], 1])
+    return pack(labels, no_states, None, vocab_size=vocab_size, weights=weights, **options)

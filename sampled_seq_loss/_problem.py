@@ -95,6 +95,7 @@ def prepare(
     similarity: str,
     temperature: Any,
     exclude: Any,
+    several: bool = True,
     **padding: Any,
 ) -> Problem:
     """Validates and packs the arguments that all losses have."""
@@ -108,7 +109,7 @@ def prepare(
         hidden_size=table.hidden_size,
         table_dtype=table.dtype,
         ignore_class=ignore_class,
-        several=True,
+        several=several,
         **padding,
     )
     exclusion, tokens = read_exclusion(exclude, tokens, table.vocab_size, ignore_class)

@@ -29,9 +29,10 @@ def next_seed(seed: Any) -> tf.Tensor:
     return tf.cast(pair, tf.int64) + tf.cast(replica_id(), tf.int64) * _REPLICA_STRIDE
 
 
-def other_seed(seed: Any) -> tf.Tensor:
-    """A seed whose numbers are independent of those of `seed`, and of any replica's."""
-    return tf.cast(seed, tf.int64) + tf.constant([_REPLICA_STRIDE, 0], tf.int64)
+def other_seed(seed: Any, number: Any = 1) -> tf.Tensor:
+    """For each `number` above 0, a seed independent of `seed` and of any replica's."""
+    stride = tf.constant([_REPLICA_STRIDE, 0], tf.int64)
+    return tf.cast(seed, tf.int64) + tf.cast(number, tf.int64) * stride
 
 
 def uniform(shape: Any, seed: tf.Tensor) -> tf.Tensor:

@@ -2,13 +2,18 @@
 
 import functools
 
+import keras
 import numpy as np
 import pytest
+from absl import flags
 
 import compiled_programs
+import contest
 import gpu_cases
 import harness
 import keras_fit
+import lexicon
+import proposals
 import sampled_seq_loss as ssl
 import speed
 import step
@@ -59,3 +64,25 @@ def test_the_gpu_check_passes_right_results_and_finds_each_wrong_one(program):
     for place in (0, 1, 2, 4 if program == "sampled" else 3):
         spoilt = [x * 1.05 if i == place else x for i, x in enumerate(results)]
         assert max(gpu_cases.errors(case, spoilt).values()) > 0.03
+
+
+def test_the_lexicon_ranks_by_the_dice_coefficient():
+    pairs = [([3, 4], [7, 5]), ([3], [7, 5]), ([4], [7, 6]), ([5], [7]), ([5], [7])]
+    examples = [tuple([2, *ids, 2] for ids in pair) for pair in pairs]
+    table = lexicon.likely_translations(examples, 7, 2)
+    assert table[3:].tolist() == [[5, 7], [6, 7], [7, -1], [-1, -1]]
+
+
+def test_the_runs_of_a_contest_start_alike_and_learn():
+    flags.FLAGS.mark_as_parsed()
+    words = np.random.default_rng(0).integers(3, 600, size=[64, 4]).tolist()
+    examples = [([2, *row, 2],) * 2 for row in words]
+    task = contest.Task(examples, examples, 600, np.ones(600), batch_size=32, epochs=3)
+    methods = [
+        contest.Method("plain", optimizer=keras.optimizers.Adam),
+        contest.Method("two passes", 64, proposal=functools.partial(proposals.TwoPass, size=32)),
+    ]
+    runs = [contest.Run(task, method) for method in methods]
+    np.testing.assert_array_equal(*(run.model.table for run in runs))
+    contest.race(runs, 2)
+    assert all(run.step == 6 and run.curve[1][1] < run.curve[0][1] < 600 for run in runs)

@@ -143,7 +143,53 @@ def sampled_loss_function(case):
     return use
 
 
+def masked(function):
+    def make(case):
+        def use(labels, hidden, weights):
+            allowed = tf.range(12) % 3 > 0
+            return tf.gather(function(case.logits(hidden), allowed), [1, 2, 5], axis=2)
+
+        return use
+
+    return make
+
+
+def masked_cross_entropy(case):
+    def use(labels, hidden, weights):
+        indices = tf.stack([labels, labels * 0 + 3, labels * 0 + 7], -1)
+        logits = case.logits(hidden)
+        return ssl.masked_cross_entropy(labels, logits, indices=indices, weights=weights)
+
+    return use
+
+
+def decode(case):
+    def use(labels, hidden, weights):
+        def step(ids, state):
+            return state + tf.gather(case.table, ids), state
+
+        arguments = step, labels[:, 0], hidden[:, 0], case.table, case.bias
+        options = {"max_length": 3, "beam_width": 2, "no_repeat": True, "end_id": 1}
+        return ssl.decode(*arguments, **options).beam_scores
+
+    return use
+
+
+def label_ranks(case):
+    return lambda y, hidden, w: 1 / ssl.label_ranks(y, hidden, case.table, case.bias, weights=w)
+
+
 CASES = {
+    "masked_softmax": masked(ssl.masked_softmax),
+    "masked_log_softmax": masked(ssl.masked_log_softmax),
+    "masked_cross_entropy": masked_cross_entropy,
+    "top_k": lambda case: lambda y, hidden, w: ssl.top_k(hidden, case.table, case.bias, k=3).values,
+    "label_ranks": label_ranks,
+    "decode": decode,
+    "ctc_loss": lambda case: (
+        lambda y, hidden, w: ssl.ctc_loss(y[:, :2] % 11 + 1, case.logits(hidden))
+    ),
+    "check_finite": lambda case: lambda y, hidden, w: ssl.check_finite(hidden, mask=w) ** 2,
     "LogUniformSampler": sampled_with(ssl.LogUniformSampler()),
     "UniformSampler": sampled_with(ssl.UniformSampler()),
     "UnigramSampler": sampled_with(ssl.UnigramSampler(np.arange(12))),
@@ -173,6 +219,8 @@ CASES = {
 }
 # They return NumPy arrays or Python objects, and so run in no graph.
 EAGER_ONLY = {"count_labels", "partition_corpus", "sampling_report"}
+# They exist to raise errors, which XLA cannot.
+NOT_COMPILED = {"check_finite", "ctc_loss"}
 TOLERANCES = {"float64": 1e-6, "float32": 1e-5, "float16": 0.004, "bfloat16": 0.03}
 
 
@@ -216,7 +264,11 @@ class TestEveryName:
     @pytest.mark.parametrize("mode", ["graph", "xla"])
     def test_traced_with_unknown_shapes(self, name, mode):
         step = functools.partial(result_and_slope, Case(name, "float32").use)
-        check(name, run(mode, step, *inputs("float32")))
+        if mode == "xla" and name in NOT_COMPILED:
+            with pytest.raises(NotImplementedError, match="XLA"):
+                run(mode, step, *inputs("float32"))
+        else:
+            check(name, run(mode, step, *inputs("float32")))
 
     def test_saved_model(self, name, tmp_path):
         case, arguments = Case(name, "float32"), inputs("float32")

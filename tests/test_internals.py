@@ -30,6 +30,12 @@ def test_keras_mask():
     assert _internals.keras_mask(hidden).numpy().tolist() == [[True, False]]
 
 
+def test_set_keras_mask():
+    steps = tf.constant([[[1.0], [5.0]]])
+    _internals.set_keras_mask(steps, tf.constant([[True, False]]))
+    assert keras.layers.GlobalAveragePooling1D()(steps).numpy().tolist() == [[1.0]]
+
+
 def test_unwrap_variable():
     assert isinstance(_internals.unwrap_variable(keras.Variable(np.ones(2))), tf.Variable)
 

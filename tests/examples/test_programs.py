@@ -47,6 +47,7 @@ def test_translation_learns_and_a_resumed_run_equals_an_unbroken_one(folder):
     flags = ["--train=pairs.tsv", "--epochs=25", "--learning_rate=0.005"]
     whole = run("translate", folder, *flags, "--checkpoint_dir=whole")
     assert perplexity(whole) < 1.2
+    assert "Validation BLEU, on tokens: " in whole
     assert re.findall("reference: (.*)", whole) == re.findall("model: +(.*)", whole) != []
 
     run("translate", folder, *flags, "--steps=13", "--samples=0")
@@ -74,6 +75,16 @@ def test_the_language_model_learns_and_a_resumed_run_equals_an_unbroken_one(fold
     assert_same_weights(folder / "whole", folder / "runs/language_model-sampled")
 
 
+def test_a_playlist_is_continued_without_repeats(folder):
+    (folder / "lists.csv").write_text(
+        "".join(f"{i % 7},{i % 7 + 1},{i % 7 + 2}\r\n" for i in range(300))
+    )
+    output = run("playlist", folder, "--train=lists.csv", "--start=2,3", "--k=1", "--length=20")
+    assert "recall@1 1.000" in output
+    added = re.search("continued: (.*)", output)[1].split()
+    assert added[0] == "4" and sorted(added) == list("0145678")
+
+
 def test_the_default_compares_both_losses_on_the_standard_library(folder):
     output = run("language_model", folder, "--seconds=1")
     assert int(re.search(r"V=([\d,]+)", output)[1].replace(",", "")) >= 40_000
@@ -97,9 +108,9 @@ def test_each_strategy_learns_from_one_command(strategy, workers):
 
 def test_a_translation_does_not_depend_on_padding():
     import corpus
-    import translate
+    import translator
 
-    model = translate.Translator(9, corpus.Vocabulary([list("abcdef")]), 8)
+    model = translator.Translator(9, corpus.Vocabulary([list("abcdef")]), 8)
     short, long = ([2, 4, 2], [2, 5]), ([2, 3, 4, 5, 6, 2], [2, 7, 8, 3])
     alone, together = (
         model(tuple(map(tf.constant, corpus.pad(x)))) for x in ([short], [short, long])

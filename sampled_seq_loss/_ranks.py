@@ -1,0 +1,95 @@
+"""Where each label stands among all classes."""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from sampled_seq_loss._blocks import Blocks, over_blocks
+from sampled_seq_loss._checks import poison
+from sampled_seq_loss._problem import Problem, prepare
+from sampled_seq_loss._table import first_ids
+from sampled_seq_loss._tracing import without_autograph
+
+
+@without_autograph
+def label_ranks(
+    labels: Any,
+    hidden: Any,
+    embeddings: Any,
+    bias: Any = None,
+    *,
+    weights: Any = None,
+    lengths: Any = None,
+    ignore_class: int | None = None,
+    max_tokens: int | None = None,
+    similarity: str = "dot",
+    exclude: Any = None,
+) -> Any:
+    """Each label's exact rank among the classes that are not excluded, computed in blocks.
+
+    The best class has rank 1. Of equal logits the lower id comes first, as in `top_k`. The
+    arguments are those of `token_log_probs`, with one label a step.
+
+    Returns:
+        Floats shaped like the labels, with infinity at padding. So there `ranks <= k` for recall,
+        `1 / ranks` for MRR and `1 / log2(1 + ranks)` for NDCG are all zero.
+
+    >>> table = [[0.1], [0.7], [0.4], [0.9]]
+    >>> label_ranks([[1, 2, -1]], tf.ones([1, 3, 1]), table, ignore_class=-1).numpy().tolist()
+    [[2.0, 3.0, inf]]
+    """
+    problem = prepare(
+        labels,
+        hidden,
+        embeddings,
+        bias,
+        weights=weights,
+        lengths=lengths,
+        max_tokens=max_tokens,
+        ignore_class=ignore_class,
+        label_smoothing=0.0,
+        similarity=similarity,
+        temperature=1.0,
+        exclude=exclude,
+        several=False,
+    )
+    tokens = problem.tokens.unweighted()
+    ahead, has_nan = _count_ahead(problem)
+    bad = tokens.refuse(
+        has_nan,
+        "`hidden`, `embeddings` and `bias` must give logits that can be ranked. Received: a NaN "
+        "for row {row}, step {step}.",
+    )
+    grid = tokens.unpack(poison(tf.cast(ahead + 1, tokens.hidden.dtype), bad))
+    return tokens.like_input(tf.stop_gradient(tf.where(tf.not_equal(grid, 0), grid, math.inf)))
+
+
+def _count_ahead(problem: Problem) -> tuple[tf.Tensor, tf.Tensor]:
+    """How many classes precede each label, and whether any of its token's logits is NaN."""
+    tokens, table, scoring = problem.tokens, problem.table, problem.scoring
+    dtype, labels = tokens.hidden.dtype, tokens.labels[:, None]
+    queries = tf.stop_gradient(scoring.queries(tokens.hidden))
+    with tf.control_dependencies([queries]):  # See `allow_shared_reads`.
+        rows, bias = table.read(tokens.labels, dtype)
+    own = scoring.product(queries[:, None], scoring.keys(rows)[..., None])[:, 0] + bias[:, None]
+    own, offsets = tf.stop_gradient(own), tf.stop_gradient(table.whole_bias(dtype))
+
+    def add_shard(shard: tf.Tensor, first: int, *sums: tf.Tensor) -> Any:
+        blocks = Blocks(first, int(shard.shape[0]), tokens, scoring, problem.exclusion)
+        shard_offsets = offsets[first : first + blocks.size]
+
+        def add_block(block: tf.Tensor, ahead: tf.Tensor, peak: tf.Tensor) -> tuple[Any, ...]:
+            keys, ids = scoring.keys(blocks.rows(block, shard, dtype)), blocks.ids(block) + first
+            logits, dropped = blocks.logits(block, queries, keys, shard_offsets)
+            # The label's own column is left out, since it may round in another way than `own`.
+            wins = ((logits > own) & (ids > labels)) | ((logits >= own) & (ids < labels) & ~dropped)
+            ahead += tf.reduce_sum(tf.cast(wins, tf.int32), 1)
+            return ahead, tf.maximum(peak, tf.reduce_max(logits, 1))
+
+        return over_blocks(blocks.count, add_block, *sums)
+
+    sums = tf.zeros_like(tokens.labels), own[:, 0]
+    for shard, first in zip(table.embeddings, first_ids(table.embeddings), strict=True):
+        sums = add_shard(tf.stop_gradient(shard), first, *sums)
+    return sums[0], tf.math.is_nan(sums[1])
