@@ -67,7 +67,7 @@ class Run:
         self.optimizer.build(model.trainable_variables)
 
         start = time.perf_counter()
-        if method.translations:
+        if method.translations and task.source_size:
             table = lexicon.likely_translations(task.train, task.source_size, method.translations)
             self.lexicon = tf.constant(table)
         self.setup_seconds = time.perf_counter() - start

@@ -32,7 +32,8 @@ def likely_translations(
 
 def _count_pairs(sides: list[list[np.ndarray]], target_size: int) -> tuple[np.ndarray, np.ndarray]:
     """The ascending `source * target_size + target` of the pairs that occur, and their counts."""
-    keys, counts, waiting, size = np.zeros(0, np.int64), np.zeros(0), [], 0
+    counts: np.ndarray = np.zeros(0)
+    keys, waiting, size = np.zeros(0, np.int64), [], 0
     for number, (source, target) in enumerate(zip(*sides, strict=True), 1):
         waiting.append(np.add.outer(source.astype(np.int64) * target_size, target).ravel())
         size += waiting[-1].size

@@ -14,6 +14,7 @@ from sampled_seq_loss._checks import (
     reworded,
     size_of,
 )
+from sampled_seq_loss._indexing import take
 from sampled_seq_loss._internals import in_xla, is_keras_softmax
 from sampled_seq_loss._packing import PADDING_ADVICE, Tokens, pack, pack_labels, read_hidden
 from sampled_seq_loss._reduction import reduce
@@ -210,18 +211,28 @@ def _run_kernel(
     scores: tf.Tensor, frames: Tokens, targets: Tokens, blank: tf.Tensor, lengths: tf.Tensor
 ) -> tf.Tensor:
     """The `[B]` losses: 0 for a length of 0, and infinite where no alignment has a probability."""
-    # The kernel wants the blank last, time first, and at least one frame and one row.
+    # The kernel wants the blank last, time first, a frame, a row, and a label in every row.
     scores = tf.concat([scores[:, :blank], scores[:, blank + 1 :], scores[:, blank, None]], 1)
     shape = [tf.maximum(frames.num_steps, 1), frames.batch_size + 1, size_of(frames.hidden, 1)]
+    is_empty = tf.pad(_count(targets), [[0, 1]]) == 0
+    stand_ins = tf.cast(tf.where(is_empty)[:, 0], tf.int32)
+    rows = tf.concat([targets.rows, stand_ins], 0)
+    ids = targets.labels - tf.cast(targets.labels > blank, tf.int32)
+    steps, ids = (tf.pad(x, [[0, tf.size(stand_ins)]]) for x in (targets.steps, ids))
+    order = tf.argsort(rows, stable=True)
     with tf.control_dependencies([targets.weights]):  # They carry the checks.
         losses = tf.raw_ops.CTCLoss(
             inputs=tf.scatter_nd(tf.stack([_places(frames), frames.rows], 1), scores, shape),
-            labels_indices=tf.cast(tf.stack([targets.rows, targets.steps], 1), tf.int64),
-            labels_values=targets.labels - tf.cast(targets.labels > blank, tf.int32),
-            sequence_length=tf.pad(lengths, [[0, 1]]),
+            labels_indices=tf.cast(tf.gather(tf.stack([rows, steps], 1), order), tf.int64),
+            labels_values=tf.gather(ids, order),
+            sequence_length=tf.where(is_empty, 0, tf.pad(lengths, [[0, 1]])),
             ignore_longer_outputs_than_inputs=True,
         ).loss
-    return losses[:-1]
+    # A row without labels has one alignment, all blanks.
+    silent = tf.cast(tf.where(tf.gather(is_empty, frames.rows))[:, 0], tf.int32)
+    blanks = tf.nn.log_softmax(take(scores, silent))[:, -1]
+    owners = tf.gather(frames.rows, silent)
+    return losses[:-1] - tf.math.unsorted_segment_sum(blanks, owners, frames.batch_size)
 
 
 def _count(tokens: Tokens, values: Any = None) -> tf.Tensor:

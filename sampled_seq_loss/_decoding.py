@@ -177,12 +177,12 @@ def decode(
     is_empty = (beam.log_probs == -math.inf) | tf.gather(bad, rows)
     scores = tf.cast(penalised(beam.log_probs, beam.lengths, length_penalty), choices.dtype)
     shape = [batch_size, width]
-    whole = (
+    ids, lengths, scores = (
         tf.reshape(tf.where(is_empty[:, None], EMPTY, beam.history[:, 1:]), [*shape, max_length]),
         tf.reshape(tf.where(is_empty, 0, beam.lengths), shape),
         poison(tf.reshape(scores, shape), bad[:, None]),
     )
-    return Decoded(*(x[:, 0] for x in whole), *whole)
+    return Decoded(ids[:, 0], lengths[:, 0], scores[:, 0], ids, lengths, scores)
 
 
 def _call(step: Any, ids: tf.Tensor, state: Any, batch_size: Any, width: int) -> tuple[Any, Any]:

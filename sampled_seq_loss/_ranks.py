@@ -79,17 +79,17 @@ def _count_ahead(problem: Problem) -> tuple[tf.Tensor, tf.Tensor]:
         blocks = Blocks(first, int(shard.shape[0]), tokens, scoring, problem.exclusion)
         shard_offsets = offsets[first : first + blocks.size]
 
-        def add_block(block: tf.Tensor, ahead: tf.Tensor, peak: tf.Tensor) -> tuple[Any, ...]:
+        def add_block(block: tf.Tensor, ahead: tf.Tensor, nan: tf.Tensor) -> tuple[Any, ...]:
             keys, ids = scoring.keys(blocks.rows(block, shard, dtype)), blocks.ids(block) + first
             logits, dropped = blocks.logits(block, queries, keys, shard_offsets)
             # The label's own column is left out, since it may round in another way than `own`.
             wins = ((logits > own) & (ids > labels)) | ((logits >= own) & (ids < labels) & ~dropped)
             ahead += tf.reduce_sum(tf.cast(wins, tf.int32), 1)
-            return ahead, tf.maximum(peak, tf.reduce_max(logits, 1))
+            return ahead, nan | tf.reduce_any(tf.math.is_nan(logits), 1)
 
         return over_blocks(blocks.count, add_block, *sums)
 
-    sums = tf.zeros_like(tokens.labels), own[:, 0]
+    sums = tf.zeros_like(tokens.labels), tf.math.is_nan(own[:, 0])
     for shard, first in zip(table.embeddings, first_ids(table.embeddings), strict=True):
         sums = add_shard(tf.stop_gradient(shard), first, *sums)
-    return sums[0], tf.math.is_nan(sums[1])
+    return sums

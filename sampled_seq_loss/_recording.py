@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from sampled_seq_loss._faults import is_float
+from sampled_seq_loss._internals import unwrap_variable
 
 
 class Recording:
@@ -51,6 +52,11 @@ class Recording:
         finally:
             for layer in plain:
                 del vars(layer)["call"]
+
+    def value_before(self, variable: keras.Variable) -> Any:
+        """The variable as the forward pass found it."""
+        saved = (before for average, before in self._averages if average is variable)
+        return next(saved, unwrap_variable(variable))
 
     def undo_if(self, condition: tf.Tensor) -> None:
         """Restores the moving averages of batch normalisation."""

@@ -81,7 +81,7 @@ def sampling_report(
         raise RuntimeError(
             "`sampling_report` must run eagerly. Received: a call inside a tf.function or a graph."
         )
-    sizes = list(num_sampled) if np.iterable(num_sampled) else [num_sampled]  # type: ignore[arg-type]
+    sizes: list[Any] = list(num_sampled) if np.iterable(num_sampled) else [num_sampled]
     for size in sizes or [num_sampled]:
         check_sampling(size, negatives, sampler, likely)
     problem = prepare(

@@ -102,6 +102,8 @@ def best(choices: Choices, hidden: tf.Tensor, banned: Any, k: int, with_total: b
             with tf.control_dependencies([values]):  # So that the logits can be overwritten.
                 masses = tf.exp(block.logits - new_peak[:, None])
             mass = mass * tf.exp(peak - new_peak) + tf.reduce_sum(masses, 1)
+        elif in_xla():  # There a maximum may lose a NaN.
+            mass = poison(mass, tf.reduce_any(tf.math.is_nan(block.logits), 1))
         return logits, ids, new_peak, mass
 
     return _found(*choices.fold(hidden, banned, visit, *_nothing(choices, hidden, k)))
@@ -156,5 +158,5 @@ def _nothing(choices: Choices, hidden: tf.Tensor, k: int) -> tuple[tf.Tensor, ..
 
 def _found(logits: tf.Tensor, ids: tf.Tensor, peak: tf.Tensor, mass: tf.Tensor) -> Found:
     # Without any class there is no mass; its log must stay finite.
-    log_total = peak + tf.math.log(tf.maximum(mass, 1))
+    log_total = peak + tf.math.log(tf.where(tf.not_equal(mass, 0), mass, 1))
     return Found(logits, tf.where(logits > -math.inf, ids, EMPTY), log_total)

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from sampled_seq_loss import _faults
 from sampled_seq_loss._faults import FIELDS, Suspect, is_float, may_have_faults, name_of
-from sampled_seq_loss._internals import keras_mask, layers_of, unwrap_variable
+from sampled_seq_loss._internals import keras_mask, layers_of
 from sampled_seq_loss._packing import Tokens
 from sampled_seq_loss._recording import Recording
 from sampled_seq_loss._replicas import sum_over_replicas
@@ -134,7 +134,7 @@ def _suspects(model: Any, step: Step, excused: Any) -> list[Suspect]:
     suspects = [
         _faults.of_variable(f"Variable `{name_of(x)}`", value, id(x) in by_class)
         for x in model.weights
-        if is_float(value := unwrap_variable(x))
+        if is_float(value := step.recording.value_before(x))
     ]
     suspects += [
         _faults.of_batch(f"Input {number}", x, real_of(x))

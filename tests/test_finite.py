@@ -136,7 +136,7 @@ def test_a_model_finds_a_gradient_and_a_variable():
         "vocabulary row 17",
     ):
         model.train_on_batch(X, Y)
-    model.head.bias.value[2].assign(np.inf)
+    model.head.bias.value[2].assign(-np.inf)
     with reports(
         "The first:\n  Variable `", "bias`: 0 NaN and 1 infinite", "vocabulary row 2", "the loss"
     ):
