@@ -39,7 +39,7 @@ flags.register_validator(
 
 _LONGEST_SENTENCE = 256
 _FULL = Method("Full softmax, Adam", optimizer=keras.optimizers.Adam)
-_STATIC = [Method(f"S={size:,}", size) for size in (1024, 4096, 8192)]
+_STATIC = [Method(f"S={size:,}", size) for size in (1024, 2048, 4096)]
 _LONGER = Method("S=1,024, 1.5 times the steps", 1024, stretch=1.5)
 _LIKELY = Method("S=1,024 + 16 translations", 1024, translations=16)
 _TWO_PASS = Method(
@@ -48,7 +48,7 @@ _TWO_PASS = Method(
 _WITH_ADAM = Method("S=4,096, Adam", 4096, optimizer=keras.optimizers.Adam)
 # The same model as from `_FULL`, but sooner: a sample of every class is the exact loss.
 _EXACT = Method("Full softmax in blocks, Adam", 2**31 - 1, optimizer=keras.optimizers.Adam)
-_FOR_TEXT = [_EXACT, *_STATIC[:2], _WITH_ADAM]
+_FOR_TEXT = [_EXACT, *_STATIC[::2], _WITH_ADAM]
 _FOR_PAIRS = [
     _FULL,
     *_STATIC,
@@ -63,7 +63,7 @@ _FOR_PAIRS = [
     _LIKELY,
     Method("Parts of 4,096 words", 0, max_classes=4096),
 ]
-_PLOTTED = (_FULL, *_STATIC[:2], _LONGER, _EXACT)
+_PLOTTED = (_FULL, *_STATIC[::2], _LONGER, _EXACT)
 
 
 def translation(paths: Sequence[str]) -> contest.Task:

@@ -88,7 +88,7 @@ class KerasLoop(training.Trainer):
 
         def step(ids: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             state, _ = recur.cell(embed(ids) * recur.units**0.5, [state])
-            return normalize(project(state)), state
+            return normalize(project(state[:, None])), state
 
         *prompt, last = tf.unstack(start_ids, axis=1)
         state, head = tf.zeros([len(last), recur.units]), self.model.head

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 # From this cosine on, the models in docs/quality.md end within about 1% of the full softmax.
-_GOOD_COSINE = 0.98
+_GOOD_COSINE = 0.97
 # An id is misplaced if it comes this often, and this many times as often as any sorted id could.
 _LEAST_COUNT, _EXCESS = 3, 10
 # Low ids are drawn often in any order, and many vocabularies reserve some.

@@ -10,6 +10,7 @@ import tensorflow as tf
 from sampled_seq_loss._checks import require_positive_int, reworded
 from sampled_seq_loss._packing import PADDING_ADVICE, pack_labels
 from sampled_seq_loss._padding import from_sample_weight
+from sampled_seq_loss._sequences import with_time_axis
 from sampled_seq_loss._tracing import without_autograph
 
 _SEQUENCES_AT_A_TIME = 1024
@@ -56,7 +57,7 @@ def count_labels(
 
     @without_autograph
     def real_labels(labels: Any, sample_weight: Any = None) -> tf.Tensor:
-        weights = from_sample_weight(sample_weight)
+        labels, weights = with_time_axis(labels, one_step=True), from_sample_weight(sample_weight)
         tokens = pack_labels(labels, vocab_size, weights, ignore_class=ignore_class, several=True)
         return tokens.labels[tokens.real_labels()]
 

@@ -174,8 +174,9 @@ def decode(
     shapes = (*tf.nest.map_structure(lambda x: x.shape, start[:3]), carrier.shapes)
     _, beam, bad, _ = tf.while_loop(goes_on, body, start, shapes, parallel_iterations=1)
 
-    is_empty = (beam.log_probs == -math.inf) | tf.gather(bad, rows)
-    scores = tf.cast(penalised(beam.log_probs, beam.lengths, length_penalty), choices.dtype)
+    log_probs = tf.stop_gradient(beam.log_probs)  # A tape must not reach the loop.
+    is_empty = (log_probs == -math.inf) | tf.gather(bad, rows)
+    scores = tf.cast(penalised(log_probs, beam.lengths, length_penalty), choices.dtype)
     shape = [batch_size, width]
     ids, lengths, scores = (
         tf.reshape(tf.where(is_empty[:, None], EMPTY, beam.history[:, 1:]), [*shape, max_length]),
