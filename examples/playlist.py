@@ -17,7 +17,7 @@ import next_token
 import sampled_seq_loss
 import training
 
-START = flags.DEFINE_list("start", None, "Items to continue. By default, a validation line's.")
+START = flags.DEFINE_list("start", None, "Items between commas. By default, a validation line's.")
 LENGTH = flags.DEFINE_integer("length", 10, "How many items to add.", 1, 10_000)
 K = flags.DEFINE_integer("k", 10, "The cut-off of recall and NDCG.", lower_bound=1)
 
@@ -102,6 +102,8 @@ def main() -> None:
     ids = items.encode(start)[:-1]
     (added,) = trainer.write([ids], LENGTH.value, no_repeat=True, exclude=_RESERVED + ids)
     print(f"start:     {' '.join(start)}\ncontinued: {items.decode(added)}")
+    if len(items) - len({*_RESERVED, *ids}) < LENGTH.value:
+        print("No other item is left.")
 
 
 if __name__ == "__main__":

@@ -57,5 +57,6 @@ def advise_on_size(cosines: Mapping[int, float], vocab_size: int) -> list[str]:
     return [
         f"Even num_sampled={poor[-1]} gives a gradient far from the exact one (a hidden cosine "
         f"below {_GOOD_COSINE}), so the model may end worse than with the full softmax. Draw more "
-        "samples, or pass the classes that the input makes likely as `likely`."
+        "samples, from a sampler that reaches every class, or list more of the classes that the "
+        "input makes likely in `likely`."
     ]

@@ -52,7 +52,8 @@ def count_labels(
             "from `take`."
         )
     batches = dataset.map(_without_inputs)
-    if batches.element_spec[0].shape.rank < 2:
+    shape = batches.element_spec[0].shape
+    if shape.rank < 2:
         batches = batches.ragged_batch(_SEQUENCES_AT_A_TIME)
 
     @without_autograph
@@ -66,6 +67,11 @@ def count_labels(
     counts = np.zeros(vocab_size, np.int64)
     for ids in batches.as_numpy_iterator():
         np.add.at(counts, ids, 1)
+    if shape[-1:].as_list() == [vocab_size] and vocab_size > 2 and not counts[2:].any():
+        raise ValueError(
+            "The labels in `dataset` must be ids, not one-hot or multi-hot rows. Received: shape "
+            f"{shape}, with V={vocab_size} and nothing but zeros and ones."
+        )
     return counts
 
 

@@ -15,7 +15,7 @@ from sampled_seq_loss._checks import (
     size_of,
 )
 from sampled_seq_loss._indexing import take
-from sampled_seq_loss._internals import in_xla, is_keras_softmax
+from sampled_seq_loss._internals import in_xla
 from sampled_seq_loss._packing import PADDING_ADVICE, Tokens, pack, pack_labels, read_hidden
 from sampled_seq_loss._reduction import reduce
 from sampled_seq_loss._scoring import drop
@@ -24,6 +24,7 @@ from sampled_seq_loss._tracing import without_autograph
 
 _REDUCTIONS = ("mean_over_sequences", "mean", "sum", "per_sequence", "none")
 _SUM_TOLERANCE = 0.02  # bfloat16 needs 0.004.
+_UNDERFLOW = 708  # The kernel takes a softmax, in which a logit this far below the peak is 0.
 _ADVICE = "If that is padding, set `label_lengths` or `ignore_class`."
 _FOR_LABELS = {"`lengths`": "`label_lengths`", "V)": "C)", "V=": "C=", PADDING_ADVICE: _ADVICE}
 _FOR_FRAMES = {
@@ -83,11 +84,6 @@ def ctc_loss(
             "`ctc_loss` does not run under XLA, which has neither TensorFlow's CTC kernel nor a "
             "way to raise its errors. Pass jit_compile=False."
         )
-    if from_logits and is_keras_softmax(logits):
-        raise ValueError(
-            "With from_logits=True, `logits` must not be probabilities. Received: the output of a "
-            "softmax. Remove it, or pass from_logits=False."
-        )
     frames = _read_frames(logits, logit_lengths)
     num_classes = size_of(frames.hidden, 1)
     blank = _read_blank(blank, num_classes)
@@ -108,6 +104,8 @@ def ctc_loss(
         )
     losses = _run_kernel(scores, frames, targets, blank, tf.where(too_short, 0, have))
     impossible = tf.math.is_inf(losses)
+    with tf.control_dependencies([_refuse_underflow(scores, frames, impossible)]):
+        impossible = tf.identity(impossible)
     if infeasible == "raise":
         impossible = refuse(
             impossible,
@@ -185,6 +183,8 @@ def _read_labels(
 def _read_scores(frames: Tokens, from_logits: bool) -> tf.Tensor:
     """`[N, C]` float64 logits. In float32 the kernel's long sums spoil the gradient."""
     values = tf.cast(frames.hidden, tf.float64)
+    least, total = tf.reduce_min(values, 1), tf.reduce_sum(values, 1)
+    are_shares = (least >= 0) & (tf.abs(total - 1) <= _SUM_TOLERANCE)
     if from_logits:
         found = tf.reduce_max(values, 1)
         bad = ~tf.math.is_finite(found)
@@ -192,11 +192,14 @@ def _read_scores(frames: Tokens, from_logits: bool) -> tf.Tensor:
             "A frame of `logits` must have a finite maximum. Received: {value} at row {row}, "
             "frame {step}."
         )
-        checked = frames.refuse(bad, message, value=found)
+        checked = frames.refuse(bad, message, value=found) | refuse(
+            tf.reduce_all(are_shares) & tf.reduce_any(are_shares),
+            "With from_logits=True, `logits` must not be probabilities. Received: frames that all "
+            "sum to 1. Remove the softmax, or pass from_logits=False.",
+        )
     else:
-        least, total = tf.reduce_min(values, 1), tf.reduce_sum(values, 1)
         checked = frames.refuse(
-            ~((least >= 0) & (tf.abs(total - 1) <= _SUM_TOLERANCE)),
+            ~are_shares,
             "With from_logits=False, a frame of `logits` must hold probabilities that sum to 1. "
             "Received: a sum of {total} and a minimum of {least} at row {row}, frame {step}.",
             total=total,
@@ -205,6 +208,23 @@ def _read_scores(frames: Tokens, from_logits: bool) -> tf.Tensor:
         values = drop(tf.math.log(tf.where(values > 0, values, 1)), values <= 0)
     with tf.control_dependencies([checked]):
         return tf.identity(values)
+
+
+def _refuse_underflow(scores: tf.Tensor, frames: Tokens, impossible: tf.Tensor) -> tf.Tensor:
+    """A model that has diverged must not pass for one whose rows have no alignment."""
+    suspects = tf.cast(tf.where(tf.gather(impossible, frames.rows))[:, 0], tf.int32)
+    scores = tf.gather(tf.stop_gradient(scores), suspects)
+    gaps = tf.reduce_max(scores, 1, keepdims=True) - scores
+    gaps = tf.reduce_max(tf.where(tf.math.is_finite(gaps), gaps, 0), 1)
+    return refuse(
+        gaps > _UNDERFLOW,
+        f"The `logits` that a row's labels need must be within {_UNDERFLOW} of their frame's "
+        "largest. Received: a gap of {gap} at row {row}, frame {step}. The model may have "
+        "diverged; to rule a class out, give it -inf.",
+        gap=gaps,
+        row=tf.gather(frames.rows, suspects),
+        step=tf.gather(frames.steps, suspects),
+    )
 
 
 def _run_kernel(

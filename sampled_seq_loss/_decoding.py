@@ -101,7 +101,8 @@ def decode(
         temperature: A positive number or scalar tensor that divides the logits.
 
     Returns:
-        A named tuple. `ids` is `[B, T]`, filled up with -1; `lengths` is `[B]`, and counts
+        A named tuple, to be read by name, since later versions may add fields.
+        `ids` is `[B, T]`, filled up with -1; `lengths` is `[B]`, and counts
         `end_id`; `scores` is `[B]`, without a gradient. `beam_ids`, `beam_lengths` and
         `beam_scores` have a second axis with all W hypotheses, best first. Where there are fewer,
         the rest have length 0 and a score of minus infinity.
@@ -204,6 +205,8 @@ def _call(step: Any, ids: tf.Tensor, state: Any, batch_size: Any, width: int) ->
             raise ValueError(f"{rule}, for the last step alone. Received: shape {hidden.shape}.")
         hidden = hidden[:, 0]
     message = rule + ", with a row for each of its {size} ids. Received: {actual} rows."
+    if width > 1:
+        message += " Give what is not in `state` the beam's rows with tf.repeat(x, beam_width, 0)."
     with tf.control_dependencies([require_size(size_of(hidden, 0), [size], message, size=size)]):
         return tf.reshape(hidden, [batch_size, width, size_of(hidden, 1)]), read_state(result[1])
 
@@ -228,6 +231,8 @@ def _read_ngram(no_repeat: Any, no_repeat_ngram: Any) -> int:
     require_bool("no_repeat", no_repeat)
     if no_repeat_ngram is not None:
         _require_int("no_repeat_ngram", no_repeat_ngram, 1, _MAX_NGRAM)
+        if no_repeat:
+            raise ValueError("Pass either `no_repeat` or `no_repeat_ngram`. Received: both.")
     return 1 if no_repeat else int(no_repeat_ngram or 0)
 
 

@@ -29,7 +29,8 @@ def check_finite(
     """Returns `tensors`, or raises an error that says where their first NaN or infinity is.
 
     Use the result in their place: then nothing that depends on them runs before the check, and
-    the gradient that flows back into each is checked too.
+    the gradient that flows back into each tensor is checked too; for a variable's, use
+    `gradients_of`.
 
     Args:
         tensors: A tensor or variable, or a nested structure of them. They may be dense, ragged or

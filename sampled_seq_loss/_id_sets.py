@@ -33,8 +33,12 @@ class IdSets:
 def as_rows(name: str, value: Any) -> Any:
     """`[B, J, K]` as `[B, J * K]`: a table looked up with `[B, T]` source ids has that shape."""
     value = as_tensor(name, value, ragged=True)
-    if value.shape.rank != 3:
+    if value.shape.rank in (1, 2):
         return value
+    if value.shape.rank != 3:
+        raise ValueError(
+            f"`{name}` must be [K], [B, K] or [B, J, K]. Received: shape {value.shape}."
+        )
     if is_ragged(value):
         return value.merge_dims(1, 2)
     return tf.reshape(value, [size_of(value, 0), size_of(value, 1) * size_of(value, 2)])

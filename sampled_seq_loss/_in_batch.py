@@ -58,9 +58,11 @@ class InBatchSampler:
     """
 
     def __init__(
-        self, counts: npt.ArrayLike, share: float = 1.0, base: StaticSampler | None = None
+        self, counts: npt.ArrayLike, *, share: float = 1.0, base: StaticSampler | None = None
     ) -> None:
         require_number("share", share, "above 0 and at most 1", lambda x: 0 < x <= 1)
+        if share == 1 and base is not None:
+            raise ValueError(f"With `base`, `share` must be below 1. Received: {share!r}.")
         self._base, self._share = check_static(base, UniformSampler()), float(share)
         self.counts = read_counts(counts)
         frequencies = without_zeros(self.counts)
@@ -89,7 +91,7 @@ class InBatchSampler:
 
     def get_config(self) -> dict[str, Any]:
         """What a `.keras` file needs to make the sampler again."""
-        base = keras.saving.serialize_keras_object(self._base)
+        base = keras.saving.serialize_keras_object(self._base) if self._share < 1 else None
         return {"counts": encode_counts(self.counts), "share": self._share, "base": base}
 
     @classmethod
@@ -99,13 +101,15 @@ class InBatchSampler:
 
 
 def _pick_labels(request: SampleRequest, labels: tf.Tensor, places: int) -> tuple[Any, tf.Tensor]:
-    """`[G, places]` real labels, evenly spaced from a random start, and how many that is."""
+    """`[G, places]` real labels, one from each of equal runs of them, and how many that is."""
     real = tf.ones_like(labels) if request.real is None else tf.cast(request.real, tf.int32)
     total = tf.reduce_sum(real)
     taken, columns = tf.minimum(total, places), tf.range(places)
-    start = jitter(dataclasses.replace(request, seed=other_seed(request.seed)), 1)
+    # A number for each run: one offset for all would fall into step with the time axis.
+    offsets = jitter(dataclasses.replace(request, seed=other_seed(request.seed)), places)
     spacing = tf.cast(total, tf.float64) / tf.cast(tf.maximum(taken, 1), tf.float64)
-    numbers = tf.cast((tf.cast(columns, tf.float64) + start) * spacing, tf.int32)
+    borders = tf.round(tf.range(places + 1, dtype=tf.float64) * spacing)
+    numbers = tf.cast(borders[:-1] + offsets * (borders[1:] - borders[:-1]), tf.int32)
     # One more entry, so that a batch without labels has something to search and gather.
     found = count_below(tf.cumsum(tf.pad(real, [[0, 1]])), numbers + 1)
     picked = tf.gather(tf.pad(labels, [[0, 1]]), tf.minimum(found, tf.size(labels)))

@@ -1,5 +1,6 @@
 """The output layer for Keras."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,7 +59,7 @@ class SampledSoftmax(keras.layers.Layer):
 
     Args:
         vocab_size: V, the number of classes.
-        num_sampled: S, the number of ids in a draw.
+        num_sampled: S, the number of ids in a draw. It may be 0 if the loss gets `likely`.
         sampler: As for `sampled_softmax_loss`. To be saved, one of your own must be a registered
             function, or a registered class with `get_config` and `from_config`.
         tie_to: A `keras.layers.Embedding` whose table the layer uses, in place of its own. The
@@ -74,7 +75,7 @@ class SampledSoftmax(keras.layers.Layer):
         exclude: A list of ids that get no probability. Their logits are -1e30.
         embeddings_initializer: For the layer's own `[V, H]` table.
         bias_initializer: By default `UnigramBias` with the counts of a `UnigramSampler` or an
-            `InBatchSampler`, and with any other sampler zeros.
+            `InBatchSampler`, and with any other sampler zeros, or for NCE `-ln V`.
         seed: An int, or None for a random one. The layer saves it with its count of draws, so a
             loaded layer goes on as the saved one would have.
         **kwargs: Those of `keras.layers.Layer`, such as `name` and `dtype`.
@@ -181,7 +182,11 @@ class SampledSoftmax(keras.layers.Layer):
         if self.bias_initializer is not None:
             return self.bias_initializer
         counts = _counts_of(self.sampler)
-        return "zeros" if counts is None else UnigramBias(counts, self.temperature)
+        if counts is not None:
+            return UnigramBias(counts, self.temperature)
+        if self.objective == "nce":  # It takes the logits for normalised log-probabilities.
+            return keras.initializers.Constant(-math.log(self.vocab_size) * self.temperature)
+        return "zeros"
 
     def _add(self, name: str, shape: Any, initializer: Any, **options: Any) -> keras.Variable:
         return self.add_weight(

@@ -110,7 +110,7 @@ def sampled_softmax_loss(
     Reference: Jean et al. 2015, "On Using Very Large Target Vocabulary for Neural Machine
     Translation".
     """
-    check_sampling(num_sampled, negatives, sampler, likely)
+    check_sampling(num_sampled, negatives, sampler)
     check_objective(objective, label_smoothing)
     num_sampled = int(num_sampled)
     one_of("implementation", implementation, ("fused", "tf.nn"))
@@ -228,7 +228,8 @@ def token_log_probs(
 
     Returns:
         `[B, T]`, zero at padding, so that a row's sum is its sequence's log-probability. It is
-        ragged for ragged input, and `[N]` for `hidden` of `[N, H]`.
+        ragged for ragged input, and `[N]` for `hidden` of `[N, H]`. A step with several labels
+        gets their mean.
 
     >>> labels, hidden, table = [[3, 1], [2, 0]], tf.ones([2, 2, 8]), tf.zeros([4, 8])
     >>> scores = token_log_probs(labels, hidden, table, lengths=[2, 1])

@@ -15,7 +15,7 @@ from sampled_seq_loss._checks import (
     size_of,
     type_of_sums,
 )
-from sampled_seq_loss._internals import in_xla, keras_mask
+from sampled_seq_loss._internals import in_xla, is_keras_softmax, keras_mask, set_keras_mask
 from sampled_seq_loss._masks import last_to, read_allowed
 from sampled_seq_loss._packing import pack
 from sampled_seq_loss._reduction import reduce
@@ -45,9 +45,7 @@ def masked_softmax(logits: Any, mask: Any = None, axis: int = -1, *, indices: An
     array([[0.5, 0.5, 0. ],
            [0. , 0. , 0. ]], dtype=float32)
     """
-    logits, axis = _read_logits(logits, axis)
-    allowed, bad = read_allowed(logits, mask, indices, axis)
-    return _normalise(tf.nn.softmax, logits, allowed, bad, axis, 0)
+    return _over_allowed(logits, mask, axis, indices, log=False)
 
 
 @without_autograph
@@ -63,9 +61,7 @@ def masked_log_softmax(
     >>> round(float(-tf.reduce_sum(tf.exp(log_probs) * log_probs)), 3)  # ln 2
     0.693
     """
-    logits, axis = _read_logits(logits, axis)
-    allowed, bad = read_allowed(logits, mask, indices, axis)
-    return _normalise(tf.nn.log_softmax, logits, allowed, bad, axis, logits.dtype.min)
+    return _over_allowed(logits, mask, axis, indices, log=True)
 
 
 @without_autograph
@@ -130,6 +126,15 @@ def masked_cross_entropy(
     return tf.reshape(result, sizes[:-1]) if rank > 3 and reduction == "none" else result
 
 
+def _over_allowed(given: Any, mask: Any, axis: Any, indices: Any, log: bool) -> tf.Tensor:
+    logits, axis = _read_logits(given, axis)
+    allowed, bad = read_allowed(logits, mask, indices, axis)
+    function, fill = (tf.nn.log_softmax, logits.dtype.min) if log else (tf.nn.softmax, 0)
+    result = _normalise(function, logits, allowed, bad, axis, fill)
+    set_keras_mask(result, keras_mask(given))
+    return result
+
+
 def _normalise(
     function: Any, logits: tf.Tensor, allowed: tf.Tensor, bad: Any, axis: int, fill: Any
 ) -> tf.Tensor:
@@ -143,6 +148,11 @@ def _normalise(
 
 
 def _read_logits(logits: Any, axis: Any) -> tuple[tf.Tensor, int]:
+    if is_keras_softmax(logits):
+        raise ValueError(
+            "`logits` must not be probabilities. Received: the output of a softmax or a sigmoid. "
+            "Remove that activation; or, if you mean it, pass tf.identity(logits)."
+        )
     logits = as_tensor("logits", logits)
     if logits.dtype not in FLOAT_TYPES:
         raise TypeError(f"`logits` must have a float type. Received: {logits.dtype.name}.")

@@ -42,15 +42,17 @@ def _from_mask(mask: Any, logits: tf.Tensor, axis: int) -> tuple[tf.Tensor, tf.T
         raise ValueError(
             "`mask` must have the rank of `logits`, or just their axes up to `axis`, or rank 1 to "
             f"lie along `axis`. Received: mask {mask.shape} and logits {logits.shape} with "
-            f"axis={axis}, which is ambiguous. Add the missing axes with size 1, as in "
-            "mask[:, None, :]."
+            f"axis={axis}, which is ambiguous. Add the missing axes with size 1: "
+            "mask[:, None, :] for one of [B, keys], mask[None] for a causal one. For the "
+            "cross-entropy, padding of steps goes in `weights`."
         )
     if not mask.dtype.is_bool:
         bad = tf.reduce_any(
             refuse(
                 tf.not_equal(mask, 0) & tf.not_equal(mask, 1),
                 "`mask` must be 1 or True where allowed, and 0 or False elsewhere. Received: "
-                "{value} in row {row}. For a mask to add, pass mask == 0; for ids, use `indices`.",
+                "{value} at index {row} of its first axis. For a mask to add, pass mask == 0; for "
+                "ids, use `indices`.",
                 value=mask,
             )
         )

@@ -245,6 +245,7 @@ class SequenceModel(ModelHooks, keras.Model):
                 f"sample_weight). Received: {type(y).__name__}."
             )
         hidden = self(x, training=training, logits=False)
+        _warn_of_lost_time_axis(x, y, hidden)
         likely = None
         if training and self.likely is not None:
             likely = self.likely(pad_ragged(x, self.body))
@@ -345,6 +346,19 @@ def _warn_of_lost_mask(body: keras.Layer, hidden: Any) -> None:
             "The body has an Embedding with mask_zero=True, but no mask reaches its output, so "
             "padding in `y` counts in the loss. Give the head ignore_class=0; or, if `y` has no "
             "padding, ignore_class=-1.",
+            stacklevel=2,
+        )
+
+
+def _warn_of_lost_time_axis(x: Any, y: Any, hidden: Any) -> None:
+    if len(hidden.shape) != 2 or len(y.shape) != 2 or y.shape[1] == 1:
+        return
+    shapes = [tuple(part.shape) for part in keras.tree.flatten(x) if part is not None]
+    if any(shape[1:2] == (y.shape[1],) for shape in shapes):
+        warnings.warn(
+            f"The body gives one state a sequence, so each row of `y`, {y.shape}, is read as "
+            "several true classes of that state. For a label at each step, give the recurrent "
+            "layer return_sequences=True.",
             stacklevel=2,
         )
 

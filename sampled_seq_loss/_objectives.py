@@ -71,10 +71,15 @@ class Softmax:
         return losses + self.smoothing * (log_total - total / (size + weight) - losses)
 
     def _log_sum(self, logits: tf.Tensor) -> tf.Tensor:
-        shares = self.tokens.shares
-        if shares is None:
+        """Over each token's true classes, of which a repeated one counts once."""
+        tokens = self.tokens
+        if tokens.shares is None:
             return logits
-        return tf.reduce_logsumexp(drop(tf.reshape(logits, tf.shape(shares)), shares <= 0), 1)
+        ids = tf.where(tokens.shares > 0, tokens.by_token(tokens.labels), -1)
+        order = tf.argsort(ids)
+        ids, logits = (tf.gather(x, order, batch_dims=1) for x in (ids, tokens.by_token(logits)))
+        before = tf.pad(ids, [[0, 0], [1, 0]], constant_values=-1)[:, :-1]
+        return tf.reduce_logsumexp(drop(logits, tf.equal(ids, before)), 1)
 
 
 class NoiseContrast(Softmax):

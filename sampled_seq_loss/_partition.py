@@ -62,8 +62,9 @@ def partition_corpus(
 
 def _read_sequence(sequence: Any, row: int, ignore_class: int | None) -> set[int]:
     rule = "`labels` must hold one sequence of integer ids after another"
-    if isinstance(sequence, tuple) and not all(map(np.isscalar, sequence)):
-        raise TypeError(f"{rule}, without the inputs. Received: a tuple at row {row}.")
+    if isinstance(sequence, tuple | list) and any(map(np.iterable, sequence)):
+        kind = type(sequence).__name__
+        raise TypeError(f"{rule}, without the inputs. Received: a nested {kind} at row {row}.")
     values = np.asarray(sequence)
     if values.ndim > 1 or (values.size and values.dtype.kind not in "iu"):
         raise TypeError(f"{rule}. Received: {values.dtype} of shape {values.shape} at row {row}.")

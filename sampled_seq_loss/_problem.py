@@ -54,6 +54,8 @@ class Problem:
         training: Any = True,
     ) -> tuple[Groups, Candidates]:
         """The candidates, from the arguments of `sampled_softmax_loss`."""
+        if not num_sampled and likely is None:
+            raise ValueError("Without `likely`, `num_sampled` must be 1 or more. Received: 0.")
         tokens, vocab_size = self.tokens, self.table.vocab_size
         groups = group(tokens, negatives)
         if sampled_values is not None:
@@ -118,9 +120,9 @@ def prepare(
     return Problem(tokens, table, scoring, exclusion, ignore_class, own)
 
 
-def check_sampling(num_sampled: int, negatives: str, sampler: Any, likely: Any = None) -> None:
+def check_sampling(num_sampled: int, negatives: str, sampler: Any) -> None:
     """Validates the options of the draw."""
-    if likely is None or not is_integer(num_sampled) or num_sampled:
+    if not is_integer(num_sampled) or num_sampled:  # `draw` judges a zero.
         require_positive_int("num_sampled", num_sampled)
     one_of("negatives", negatives, AXES)
     if sampler is not None and (isinstance(sampler, type) or not _takes_one_argument(sampler)):

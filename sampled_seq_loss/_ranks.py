@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from sampled_seq_loss._blocks import Blocks, over_blocks
@@ -10,6 +11,9 @@ from sampled_seq_loss._checks import poison
 from sampled_seq_loss._problem import Problem, prepare
 from sampled_seq_loss._table import first_ids
 from sampled_seq_loss._tracing import without_autograph
+
+# How far two ways to sum a logit may differ, in epsilons of the sum of its terms' sizes.
+_ROUNDING = 8
 
 
 @without_autograph
@@ -28,8 +32,8 @@ def label_ranks(
 ) -> Any:
     """Each label's exact rank among the classes that are not excluded, computed in blocks.
 
-    The best class has rank 1. Of equal logits the lower id comes first, as in `top_k`. The
-    arguments are those of `token_log_probs`, with one label a step.
+    The best class has rank 1. Of logits that are equal up to rounding the lower id comes first.
+    The arguments are those of `token_log_probs`, with one label a step.
 
     Returns:
         Floats shaped like the labels, with infinity at padding. So there `ranks <= k` for recall,
@@ -72,8 +76,13 @@ def _count_ahead(problem: Problem) -> tuple[tf.Tensor, tf.Tensor]:
     queries = tf.stop_gradient(scoring.queries(tokens.hidden))
     with tf.control_dependencies([queries]):  # See `allow_shared_reads`.
         rows, bias = table.read(tokens.labels, dtype)
-    own = scoring.product(queries[:, None], scoring.keys(rows)[..., None])[:, 0] + bias[:, None]
-    own, offsets = tf.stop_gradient(own), tf.stop_gradient(table.whole_bias(dtype))
+    keys, offsets = scoring.keys(rows), tf.stop_gradient(table.whole_bias(dtype))
+    own = tf.stop_gradient(scoring.product(queries[:, None], keys[..., None])[:, 0] + bias[:, None])
+    # The blocks sum in another order, and copies of the label's row must still tie with it.
+    size = tf.stop_gradient(tf.reduce_sum(tf.abs(queries * keys), 1) + tf.abs(bias))[:, None]
+    slack = tf.where(tf.math.is_finite(size), size, 0) * _ROUNDING
+    slack *= float(np.finfo(dtype.as_numpy_dtype).eps)
+    low, high = own - slack, own + slack
 
     def add_shard(shard: tf.Tensor, first: int, *sums: tf.Tensor) -> Any:
         blocks = Blocks(first, int(shard.shape[0]), tokens, scoring, problem.exclusion)
@@ -82,8 +91,8 @@ def _count_ahead(problem: Problem) -> tuple[tf.Tensor, tf.Tensor]:
         def add_block(block: tf.Tensor, ahead: tf.Tensor, nan: tf.Tensor) -> tuple[Any, ...]:
             keys, ids = scoring.keys(blocks.rows(block, shard, dtype)), blocks.ids(block) + first
             logits, dropped = blocks.logits(block, queries, keys, shard_offsets)
-            # The label's own column is left out, since it may round in another way than `own`.
-            wins = ((logits > own) & (ids > labels)) | ((logits >= own) & (ids < labels) & ~dropped)
+            earlier = (logits >= low) & (ids < labels) & ~dropped
+            wins = earlier | ((logits > high) & (ids > labels))
             ahead += tf.reduce_sum(tf.cast(wins, tf.int32), 1)
             return ahead, nan | tf.reduce_any(tf.math.is_nan(logits), 1)
 

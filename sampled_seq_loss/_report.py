@@ -83,7 +83,7 @@ def sampling_report(
         )
     sizes: list[Any] = list(num_sampled) if np.iterable(num_sampled) else [num_sampled]
     for size in sizes or [num_sampled]:
-        check_sampling(size, negatives, sampler, likely)
+        check_sampling(size, negatives, sampler)
     problem = prepare(
         labels,
         hidden,
@@ -122,7 +122,10 @@ def sampling_report(
     advice = []
     if sampler is None or isinstance(sampler, LogUniformSampler):
         advice += advise_on_ids(tokens.labels[tokens.real_labels()].numpy(), vocab_size)
-    advice += advise_on_size({row.num_sampled: row.hidden_cosine for row in rows}, vocab_size)
+    if np.any(exact.gradients[0]):
+        advice += advise_on_size({row.num_sampled: row.hidden_cosine for row in rows}, vocab_size)
+    else:
+        advice.append("The gradient of `hidden` is zero. Check again when the model has trained.")
     return Report(exact.mean, rows, tuple(advice))
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from sampled_seq_loss._checks import poison, require_positive_int, size_of
+from sampled_seq_loss._checks import as_tensor, poison, require_positive_int, size_of
 from sampled_seq_loss._choices import Block, Choices, read_choices
 from sampled_seq_loss._internals import in_xla
 from sampled_seq_loss._mixing import EMPTY
@@ -76,6 +76,13 @@ def top_k(
     if k > table.vocab_size:
         raise ValueError(f"`k` must be at most V={table.vocab_size}. Received: {k}.")
     scoring = read_scoring(hidden.dtype, table.dtype, similarity, 1.0)
+    if shortlist is not None and hidden.shape.rank == 3:
+        shape = as_tensor("shortlist", shortlist, ragged=True).shape
+        if shape.rank == 3:
+            raise ValueError(
+                "With `hidden` of [B, T, H], `shortlist` must be [K] or [B, K], for all steps. "
+                f"Received: shape {shape}. For a list at each step, flatten both to B * T rows."
+            )
     states, lengths = to_grid(hidden[:, None] if hidden.shape.rank == 2 else hidden)
     lists = {"exclude": exclude, "shortlist": shortlist, "num_frequent": num_frequent}
     choices = read_choices(table, scoring, states, **lists)

@@ -39,6 +39,7 @@ def test_counting_each_form_of_dataset(make):
         (lambda: slices(PADDED), r"in `dataset` must be whole numbers.*Received: -100\."),
         (lambda: slices([[1]]).repeat(), "must be finite"),
         (lambda: slices({"y": [[1]]}), "must be y, "),
+        (lambda: slices(np.eye(6)), "not one-hot"),
         (lambda: ROWS, "must be a tf.data.Dataset"),
     ],
 )
@@ -88,7 +89,7 @@ def test_the_learned_sampler_becomes_the_unigram_sampler_of_its_real_labels(mode
     "make",
     [
         lambda: ssl.LearnedUnigramSampler(models.V),
-        lambda: ssl.InBatchSampler(np.arange(models.V), 0.5, ssl.LogUniformSampler()),
+        lambda: ssl.InBatchSampler(np.arange(models.V), share=0.5, base=ssl.LogUniformSampler()),
     ],
 )
 def test_a_loaded_model_goes_on_with_the_same_draws(make, tmp_path):
@@ -105,7 +106,8 @@ def test_a_loaded_model_goes_on_with_the_same_draws(make, tmp_path):
 @pytest.mark.parametrize(("share", "num_labels"), [(1.0, 4), (1.0, 9), (0.5, 9)])
 def test_the_in_batch_counts_are_true(share, num_labels):
     frequencies = np.array([1, 8, 2, 0.5, 4, 1, 3, 0.5]) / 20
-    sampler, trials = ssl.InBatchSampler(frequencies, share, ssl.LogUniformSampler()), 3000
+    base = ssl.LogUniformSampler() if share < 1 else None
+    sampler, trials = ssl.InBatchSampler(frequencies, share=share, base=base), 3000
     labels = np.random.default_rng(0).choice(8, [trials, num_labels], p=frequencies)
 
     @tf.function
@@ -120,6 +122,22 @@ def test_the_in_batch_counts_are_true(share, num_labels):
         assert share < 1 or set(ids) - {-1} <= set(row)
     np.testing.assert_allclose(seen, claimed, atol=0.03)
     np.testing.assert_allclose(label_counts, claimed[row])
+
+
+def test_in_batch_negatives_do_not_fall_into_step_with_the_time_axis():
+    labels, sampler = np.tile(np.arange(8), 256), ssl.InBatchSampler(np.ones(600))
+    ids = sampler(ssl.SampleRequest(num_sampled=256, vocab_size=600, labels=labels, seed=SEED))[0]
+    assert set(ids.numpy().ravel()) == {-1, *range(8)}
+
+
+def test_a_base_that_would_draw_nothing_is_refused():
+    with pytest.raises(ValueError, match="`share` must be below 1"):
+        ssl.InBatchSampler([1, 2], base=ssl.UniformSampler())
+
+
+def test_without_counts_nce_starts_from_normalised_logits():
+    head = ssl.SampledSoftmax(4, 2, objective="nce", temperature=0.1)
+    assert_all_close([tf.exp(head(tf.zeros([1, 2])))[0]], [np.full(4, 0.25)], 1e-6)
 
 
 def test_in_batch_negatives_are_a_corrected_softmax_over_the_labels():

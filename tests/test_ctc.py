@@ -139,5 +139,11 @@ def test_errors(mode, labels, options, message):
 def test_logits_that_are_not_logits():
     with pytest.raises(tf.errors.InvalidArgumentError, match="nan at row 0, frame 1"):
         ssl.ctc_loss([[1]], [[[0, 0], [np.nan, 0]]])
-    with pytest.raises(ValueError, match="from_logits=False"):
-        ssl.ctc_loss([[1]], keras.activations.softmax(tf.zeros([1, 2, 3])))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="pass from_logits=False"):
+        ssl.ctc_loss([[1]], softmax(LOGITS[:1]))
+
+
+def test_a_diverged_model_is_not_skipped_as_infeasible():
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"a gap of 720.* at row 1, frame 0"):
+        ssl.ctc_loss([[1], [1]], [[[0.0, 0, -1e9]], [[720, 0, 0]]], infeasible="zero")
+    assert ssl.ctc_loss([[1]], [[[0, -np.inf, 0]]], infeasible="zero") == 0

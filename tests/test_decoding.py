@@ -168,6 +168,7 @@ def test_a_nan_names_its_row_or_under_xla_spoils_it():
         ({"end_id": V}, "`end_id` must be an int from 0 to 3"),
         ({"sample": True, "beam_width": 2}, "`beam_width` must be 1"),
         ({"top_k": 2}, "needs sample=True"),
+        ({"no_repeat": True, "no_repeat_ngram": 2}, "Received: both"),
         ({"no_repeat": 2}, "True or False"),
         ({"starts": [0, -1, 0]}, "Received: -1 at row 1"),
         ({"starts": [[0]] * 3}, "To continue a prompt"),

@@ -116,6 +116,7 @@ def test_parts_cover_the_corpus_and_are_as_long_as_they_can_be(seed):
         ([[1], [1, 2, 3]], "Received: 3 at row 1"),
         ([[1, -100]], "-100 at row 0"),
         ([1.5], "integer ids"),
+        ([[[1, 2], [3]]], "a nested list at row 0"),
     ],
 )
 def test_errors_of_the_partition(labels, message):
@@ -146,7 +147,7 @@ def test_under_xla_a_bad_id_spoils_its_row():
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_a_model_trains_with_its_likely_classes_and_keeps_them(jit_compile, tmp_path):
-    (x, y), plain = models.make_data(), models.make_model(num_sampled=1, ignore_class=0)
+    (x, y), plain = models.make_data(), models.make_model(num_sampled=0, ignore_class=0)
     # Every class is likely, so the sampled loss is the exact one.
     table = np.tile(np.arange(models.V), [models.V, 1])
     lookup = keras.layers.Embedding(*table.shape, weights=[table], trainable=False)
@@ -155,4 +156,5 @@ def test_a_model_trains_with_its_likely_classes_and_keeps_them(jit_compile, tmp_
     model.compile("sgd", jit_compile=jit_compile)
     exact = models.numpy_losses(models.numpy_logits(model, x), y)[y > 0].mean()
     assert model.train_on_batch(x, y) == pytest.approx(exact, 1e-5)
+    assert np.isfinite(model.test_on_batch(x, y))
     np.testing.assert_array_equal(model.likely.embeddings, table)

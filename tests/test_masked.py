@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -111,6 +112,13 @@ def test_the_cross_entropy_of_images():
         labels, np.moveaxis(logits[:, :4], 1, -1)
     )
     assert_all_close([losses], [theirs * weights])
+
+
+def test_what_keras_attaches_to_the_logits():
+    padded = keras.layers.Masking()(np.float32([[[1, 2], [0, 0]]]))
+    assert ssl.masked_log_softmax(padded, [1, 1])._keras_mask.numpy().tolist() == [[True, False]]
+    with pytest.raises(ValueError, match="must not be probabilities"):
+        ssl.masked_cross_entropy([0], keras.activations.softmax(tf.zeros([1, 2])), [1, 1])
 
 
 def test_a_label_outside_the_mask():

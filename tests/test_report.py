@@ -72,6 +72,11 @@ def test_the_advice_follows_the_gradient():
     assert "num_sampled=16 is enough" in report.advice[0]
 
 
+def test_a_table_of_zeros_proves_no_size_enough():
+    report = ssl.sampling_report([0, 1], tf.ones([2, 3]), tf.zeros([50, 3]), num_sampled=4)
+    assert "is zero" in report.advice[-1]
+
+
 def test_it_teaches_a_sampler_nothing():
     sampler = ssl.LearnedUnigramSampler(12)
     ssl.sampling_report(*make_batch().inputs, num_sampled=4, sampler=sampler)

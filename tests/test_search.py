@@ -106,12 +106,22 @@ def test_ranks_are_places_in_the_order_of_top_k(mode):
     assert run(mode, ranks, labels, HIDDEN).numpy().tolist() == [[1, 2], [18, 91], [141, np.inf]]
 
 
+@pytest.mark.parametrize("similarity", ["dot", "cosine"])
+def test_a_collapsed_table_ranks_by_id(similarity):
+    rng = np.random.default_rng(0)
+    hidden, table = np.float32(rng.normal(size=[200, 64])), np.float32(rng.normal(size=[1, 64]))
+    inputs = np.full(200, 250), hidden, np.tile(table, [V, 1])
+    ranks = ssl.label_ranks(*inputs, similarity=similarity, exclude=[3, -1])
+    assert set(ranks.numpy()) == {250}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"k": V + 1}, "at most V=300"),
         ({"k": 1, "exclude": [[1], [2], [V]]}, "Received: 300 at row 2"),
         ({"k": 1, "shortlist": [[1], [2]]}, "each of the 3 rows"),
+        ({"k": 1, "shortlist": np.ones([3, 2, 1], int)}, "for all steps"),
         ({"k": 1, "num_frequent": -1}, "`num_frequent` must be"),
     ],
 )
