@@ -260,7 +260,7 @@ def sampled_loss_function(
             f"The sampled loss takes the options {list(_OPTIONS)}. Received: {unknown}."
         )
     negatives = options.get("negatives", "batch")
-    check_sampling(num_sampled, negatives, options.get("sampler"), options.get("likely"))
+    check_sampling(num_sampled, negatives, options.get("sampler"))
     return _SampledLoss(embeddings=embeddings, bias=bias, num_sampled=num_sampled, **options)
 
 

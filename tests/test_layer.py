@@ -151,7 +151,7 @@ def built_dense(activation=None):
     ("call", "message"),
     [
         (lambda: ssl.SampledSoftmax(0), "`vocab_size` must be an int"),
-        (lambda: ssl.SampledSoftmax(12, 0), "`num_sampled` must be an int"),
+        (lambda: ssl.SampledSoftmax(12, -1), "`num_sampled` must be an int"),
         (lambda: make_head(sampler=ssl.UniformSampler), "`sampler` must be a sampler object"),
         (lambda: make_head(negatives="row"), "`negatives` must be one of"),
         (lambda: make_head(ignore_class=0.5), "`ignore_class` must be an int"),
