@@ -125,6 +125,7 @@ def test_a_model_names_the_layer_and_keeps_its_weights(options):
     ):
         model.fit(X, Y, shuffle=False, verbose=0)
     assert_all_close(model.body.weights + model.head.trainable_weights, before)
+    model.reset_metrics()  # Keras 3.10 would average with the NaN of the last call.
     assert np.isfinite(model.train_on_batch(X % 17, Y)) and model.optimizer.iterations == 1
 
 
