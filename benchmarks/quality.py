@@ -27,7 +27,6 @@ from contest import Method
 PAIRS = flags.DEFINE_list("pairs", None, "TRAIN,VALID: sentence pairs, as for translate.py.")
 TEXT = flags.DEFINE_list("text", None, "TRAIN,VALID: text with blanks between its tokens.")
 PLOT = flags.DEFINE_string("plot", None, "The .svg or .png file to draw in.")
-FEW = flags.DEFINE_bool("few", False, "Train only the methods that the plot shows.")
 
 for _files in (PAIRS, TEXT):
     flags.register_validator(_files, lambda x: x is None or len(x) == 2, "must be TRAIN,VALID")
@@ -135,9 +134,7 @@ def main() -> None:
     results = {}
     for name, task, methods, points in contests:
         title = f"{name}, V={len(task.counts):,}"
-        results[title] = runs = [
-            contest.Run(task, method) for method in methods if method in _PLOTTED or not FEW.value
-        ]
+        results[title] = runs = [contest.Run(task, method) for method in methods]
         contest.race(runs, points)
         print(f"\n{title}, {task.steps:,} steps")
         show(runs)
