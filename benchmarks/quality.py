@@ -97,7 +97,7 @@ def show(runs: Sequence[contest.Run]) -> None:
 
 
 def plot(results: Mapping[str, Sequence[contest.Run]], path: str) -> None:
-    figure = matplotlib.figure.Figure((5.2 * len(results), 3.8), layout="constrained")
+    figure = matplotlib.figure.Figure((5.2 * len(results), 4.2), layout="constrained")
     panels = figure.subplots(1, len(results), squeeze=False)[0]
     for axes, (title, runs) in zip(panels, results.items(), strict=True):
         for run in runs:
@@ -107,11 +107,11 @@ def plot(results: Mapping[str, Sequence[contest.Run]], path: str) -> None:
         goal = runs[0].curve[-1][1]
         axes.axhline(goal, color="C0", linestyle=":", linewidth=1)
         axes.set(
-            title=title, xscale="log", xlabel="Seconds of training", ylim=(goal * 0.9, goal * 1.9)
+            title=title, xscale="log", xlabel="Seconds of training", ylim=(goal * 0.85, goal * 1.9)
         )
         axes.set_ylabel("Exact validation perplexity")
         axes.xaxis.set_major_formatter("{x:,.0f}")
-        axes.legend(frameon=False, fontsize="small")
+        axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None})
 
