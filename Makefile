@@ -7,16 +7,20 @@ JAX_VENV ?= .venv-jax
 OLDEST := 'tensorflow==2.16.*' 'keras==3.10.*'
 # What `test-oldest` runs: where the library meets Keras, private APIs, and every way of running.
 OLDEST_TESTS ?= tests/test_conformance.py tests/test_internals.py tests/test_model_saving.py \
-	tests/test_model.py tests/test_replicas.py tests/test_row_adam.py
+	tests/test_model.py tests/test_row_adam.py
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-oldest lint wheel-check export-check benchmark
+.PHONY: demo test test-all test-oldest lint wheel-check export-check benchmark
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python examples/language_model.py
 
 test: $(VENV)/installed
+	$(VENV)/bin/python $(PYTEST) -m 'not slow'
+
+test-all: $(VENV)/installed $(OLDEST_VENV)/installed
 	$(VENV)/bin/python $(PYTEST)
+	$(OLDEST_VENV)/bin/python $(PYTEST)
 
 test-oldest: $(OLDEST_VENV)/installed
 	$(OLDEST_VENV)/bin/python $(PYTEST) $(OLDEST_TESTS)

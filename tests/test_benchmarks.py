@@ -73,6 +73,7 @@ def test_the_lexicon_ranks_by_the_dice_coefficient():
     assert table[3:].tolist() == [[5, 7], [6, 7], [7, -1], [-1, -1]]
 
 
+@pytest.mark.slow
 def test_the_runs_of_a_contest_start_alike_and_learn():
     flags.FLAGS.mark_as_parsed()
     words = np.random.default_rng(0).integers(3, 600, size=[64, 4]).tolist()

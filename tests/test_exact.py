@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -124,6 +125,8 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
 def test_no_mode_holds_the_logits():
-    probe = subprocess.run([sys.executable, "-c", MEMORY_PROBE], capture_output=True, text=True)
+    optimised = os.environ | {"XLA_FLAGS": ""}  # This program is large enough to repay it.
+    command = [sys.executable, "-c", MEMORY_PROBE]
+    probe = subprocess.run(command, env=optimised, capture_output=True, text=True)
     assert probe.returncode == 0, probe.stderr
     assert int(probe.stdout) < 250  # MiB. The logits would take 1,144.

@@ -172,6 +172,7 @@ def test_the_check_changes_no_update_and_is_saved(tmp_path):
         model.train_on_batch(X, Y)
 
 
+@pytest.mark.slow
 def test_one_replica_stops_all():
     with mirrored().scope():
         plain = models.make_model(keras.layers.BatchNormalization(), Trap(True), ignore_class=0)

@@ -11,9 +11,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.support import slow
+
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 NUMBERS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf"}
 SMALL = ["--hidden_size=32", "--batch_size=16", "--num_sampled=5", "--learning_rate=0.01"]
+TRANSLATION = ["--train=pairs.tsv", "--epochs=25", "--learning_rate=0.005"]
+LANGUAGE = ["--train=text.txt", "--epochs=6", "--window=5"]
 
 
 def run(program, folder, *flags, fails=False):
@@ -43,13 +47,17 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_translation_learns_and_a_resumed_run_equals_an_unbroken_one(folder):
-    flags = ["--train=pairs.tsv", "--epochs=25", "--learning_rate=0.005"]
-    whole = run("translate", folder, *flags, "--checkpoint_dir=whole")
+def test_translation_learns(folder):
+    whole = run("translate", folder, *TRANSLATION)
     assert perplexity(whole) < 1.2
     assert "Validation BLEU, on tokens: " in whole
     assert re.findall("reference: (.*)", whole) == re.findall("model: +(.*)", whole) != []
 
+
+@pytest.mark.slow
+def test_a_resumed_translation_run_equals_an_unbroken_one(folder):
+    flags = TRANSLATION
+    run("translate", folder, *flags, "--checkpoint_dir=whole", "--samples=0")
     run("translate", folder, *flags, "--steps=13", "--samples=0")
     assert "Resumed from runs/translate-sampled at step 13" in run("translate", folder, *flags)
     assert_same_weights(folder / "whole", folder / "runs/translate-sampled")
@@ -58,11 +66,16 @@ def test_translation_learns_and_a_resumed_run_equals_an_unbroken_one(folder):
     assert "different --hidden_size (32, not 8)" in error
 
 
-def test_the_language_model_learns_and_a_resumed_run_equals_an_unbroken_one(folder):
-    flags = ["--train=text.txt", "--epochs=6", "--window=5"]
-    output = run("language_model", folder, *flags, "--checkpoint_dir=whole")
+def test_the_language_model_learns(folder):
+    output = run("language_model", folder, *LANGUAGE)
     assert "1,764 target tokens" in output  # 196 lines of 8 words and a boundary.
     assert perplexity(output) < 1.05
+
+
+@pytest.mark.slow
+def test_an_interrupted_language_model_run_equals_an_unbroken_one(folder):
+    flags = LANGUAGE
+    run("language_model", folder, *flags, "--checkpoint_dir=whole", "--samples=0")
 
     # The signal may come at any step.
     command = [sys.executable, EXAMPLES / "language_model.py", *SMALL, *flags]
@@ -85,6 +98,7 @@ def test_a_playlist_is_continued_without_repeats(folder):
     assert added[0] == "4" and sorted(added) == list("0145678")
 
 
+@pytest.mark.slow
 def test_the_default_compares_both_losses_on_the_standard_library(folder):
     output = run("language_model", folder, "--seconds=1")
     assert int(re.search(r"V=([\d,]+)", output)[1].replace(",", "")) >= 40_000
@@ -93,7 +107,7 @@ def test_the_default_compares_both_losses_on_the_standard_library(folder):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "workers"), [("mirrored", 2), ("multi_worker", 2), ("parameter_server", 1)]
+    ("strategy", "workers"), [("mirrored", 2), slow("multi_worker", 2), slow("parameter_server", 1)]
 )
 def test_each_strategy_learns_from_one_command(strategy, workers):
     flags = [f"--strategy={strategy}", f"--workers={workers}", "--vocab_size=1000", "--steps=40"]
