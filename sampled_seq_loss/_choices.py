@@ -153,7 +153,7 @@ def read_choices(
 
     def read(name: str, ids: Any) -> IdSets:
         rows = tf.range(batch_size)
-        return read_id_sets(name, ids, rows, batch_size, vocab_size, {str(EMPTY): EMPTY})
+        return read_id_sets(name, ids, rows, batch_size, vocab_size)
 
     offsets, excluded = tf.stop_gradient(scoring.offsets(table.whole_bias(dtype))), None
     if exclude is not None:

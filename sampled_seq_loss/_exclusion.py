@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from sampled_seq_loss._id_sets import read_id_sets
 from sampled_seq_loss._indexing import count_below, starts_run
-from sampled_seq_loss._mixing import EMPTY
 from sampled_seq_loss._packing import Tokens
 
 
@@ -54,7 +53,7 @@ def read_exclusion(
     """Validates `exclude`, and refuses the tokens whose label it holds."""
     if exclude is None:
         return None, tokens
-    padding = {str(EMPTY): EMPTY, "`ignore_class`": ignore_class}
+    padding = {"`ignore_class`": ignore_class}
     sets = read_id_sets("exclude", exclude, tokens.rows, tokens.batch_size, vocab_size, padding)
     filler = tf.cast([sets.count], tf.int64) * vocab_size
     keys = tf.cast(sets.sets, tf.int64) * vocab_size + tf.cast(sets.ids, tf.int64)

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from sampled_seq_loss._checks import as_tensor, as_whole_numbers, refuse, require_size, size_of
 from sampled_seq_loss._indexing import count_below
+from sampled_seq_loss._mixing import EMPTY
 from sampled_seq_loss._padding import is_ignored
 from sampled_seq_loss._sequences import is_ragged, to_grid
 
@@ -50,12 +51,13 @@ def read_id_sets(
     rows: tf.Tensor,
     batch_size: Any,
     vocab_size: int,
-    padding: dict[str, int | None],
+    padding: dict[str, int | None] | None = None,
 ) -> IdSets:
     """Validates `[K]` or `[B, K]` ids, dense or ragged, for tokens in the `[N]` `rows`.
 
-    `padding` names what is not an id.
+    `EMPTY` is always padding, and `padding` names further marks of it.
     """
+    padding = {str(EMPTY): EMPTY, **(padding or {})}
     value = as_tensor(name, value, ragged=True)
     if value.shape.rank not in (1, 2):
         raise ValueError(f"`{name}` must be [K] or [B, K]. Received: shape {value.shape}.")

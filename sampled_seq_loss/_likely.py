@@ -24,7 +24,7 @@ def read_likely(
 
     A group that spans sequences gets the ids of all sequences that have a real token.
     """
-    padding = {str(EMPTY): EMPTY, "`ignore_class`": ignore_class}
+    padding = {"`ignore_class`": ignore_class}
     sets = read_id_sets(
         "likely", as_rows("likely", likely), tokens.rows, tokens.batch_size, vocab_size, padding
     )

@@ -76,7 +76,7 @@ def _from_indices(indices: Any, logits: tf.Tensor, axis: int) -> tuple[tf.Tensor
         leading = [size_of(indices, i) for i in range(indices.shape.rank - 1)]
     count, size = tf.reduce_prod([1, *leading]), size_of(logits, axis)
     lists = indices if is_ragged(indices) else tf.reshape(indices, [count, size_of(indices, -1)])
-    sets = read_id_sets("indices", lists, tf.range(count), count, size, {str(EMPTY): EMPTY})
+    sets = read_id_sets("indices", lists, tf.range(count), count, size)
     places = tf.stack([sets.sets, sets.ids + 1], 1)
     marks = tf.scatter_nd(places, tf.ones_like(sets.ids), [count, size + 1])[:, 1:]
     allowed = tf.reshape(marks > 0, [*leading, *[1] * (rank - 1 - len(leading)), size])

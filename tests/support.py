@@ -116,9 +116,9 @@ def mirrored():
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
-def slow(*values, **options):
+def slow(*values):
     """A case of a test that only `make test-all` runs."""
-    return pytest.param(*values, marks=pytest.mark.slow, **options)
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def assert_all_close(actual, expected, tolerance=1e-9):
