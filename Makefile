@@ -6,8 +6,8 @@ JAX_VENV ?= .venv-jax
 # The oldest TensorFlow and Keras that setup.cfg allows. They need Python 3.10 to 3.12.
 OLDEST := 'tensorflow==2.16.*' 'keras==3.10.*'
 # What `test-oldest` runs: where the library meets Keras, private APIs, and every way of running.
-OLDEST_TESTS ?= tests/test_conformance.py tests/test_internals.py tests/test_model_saving.py \
-	tests/test_model.py tests/test_row_adam.py
+OLDEST_TESTS ?= tests/test_conformance.py tests/test_released_files.py tests/base/test_private_apis.py \
+	tests/models/test_model_saving.py tests/models/test_model.py tests/optimizers/test_row_adam.py
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-all test-oldest lint wheel-check export-check benchmark

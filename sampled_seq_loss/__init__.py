@@ -1,31 +1,35 @@
 """Sampled and exact softmax losses for variable-length sequences in TensorFlow."""
 
 from sampled_seq_loss import compat
-from sampled_seq_loss._bias import UnigramBias
-from sampled_seq_loss._counting import count_labels
-from sampled_seq_loss._ctc import ctc_loss
-from sampled_seq_loss._decoding import decode
-from sampled_seq_loss._finite import check_finite
-from sampled_seq_loss._in_batch import InBatchSampler
-from sampled_seq_loss._layer import SampledSoftmax
-from sampled_seq_loss._learned import LearnedUnigramSampler
-from sampled_seq_loss._loss_scaling import RowLossScaleOptimizer
-from sampled_seq_loss._losses import full_softmax_loss, sampled_softmax_loss, token_log_probs
-from sampled_seq_loss._masked import masked_cross_entropy, masked_log_softmax, masked_softmax
-from sampled_seq_loss._merging import merge_rows
-from sampled_seq_loss._model import SequenceModel
-from sampled_seq_loss._partition import partition_corpus
-from sampled_seq_loss._perplexity import Perplexity
-from sampled_seq_loss._ranks import label_ranks
-from sampled_seq_loss._report import sampling_report
-from sampled_seq_loss._row_adam import RowAdam
-from sampled_seq_loss._samplers import (
+from sampled_seq_loss.base.merging import merge_rows
+from sampled_seq_loss.diagnostics.finite import check_finite
+from sampled_seq_loss.diagnostics.report import sampling_report
+from sampled_seq_loss.losses.ctc import ctc_loss
+from sampled_seq_loss.losses.masked_softmax import (
+    masked_cross_entropy,
+    masked_log_softmax,
+    masked_softmax,
+)
+from sampled_seq_loss.losses.sampled import full_softmax_loss, sampled_softmax_loss, token_log_probs
+from sampled_seq_loss.models.head import SampledSoftmax
+from sampled_seq_loss.models.model import SequenceModel
+from sampled_seq_loss.models.perplexity import Perplexity
+from sampled_seq_loss.optimizers.loss_scaling import RowLossScaleOptimizer
+from sampled_seq_loss.optimizers.row_adam import RowAdam
+from sampled_seq_loss.sampling.bias import UnigramBias
+from sampled_seq_loss.sampling.counting import count_labels
+from sampled_seq_loss.sampling.in_batch import InBatchSampler
+from sampled_seq_loss.sampling.learned import LearnedUnigramSampler
+from sampled_seq_loss.sampling.partition import partition_corpus
+from sampled_seq_loss.sampling.samplers import (
     LogUniformSampler,
     SampleRequest,
     UniformSampler,
     UnigramSampler,
 )
-from sampled_seq_loss._search import top_k
+from sampled_seq_loss.search.decoding import decode
+from sampled_seq_loss.search.ranks import label_ranks
+from sampled_seq_loss.search.top_classes import top_k
 
 __version__ = "0.1.0"
 
@@ -59,3 +63,7 @@ __all__ = [
     "token_log_probs",
     "top_k",
 ]
+
+# The subpackages are private, so they are not offered as attributes of the package.
+for _name in [name for name in globals() if name[0] != "_" and name not in __all__]:
+    del globals()[_name]

@@ -13,9 +13,9 @@ import tensorflow as tf
 
 import cluster
 import sampled_seq_loss as ssl
-from sampled_seq_loss._merging import merge_on_first_replica
-from tests import test_replicas as replicas
-from tests.models import make_model, numpy_logits, numpy_losses, weights_of
+from sampled_seq_loss.base.merging import merge_on_first_replica
+from tests.base import test_replicas as replicas
+from tests.small_models import make_model, numpy_logits, numpy_losses, weights_of
 from tests.support import assert_all_close
 
 # The table takes 25.6 MB, and the rows of a step under 0.01.

@@ -11,7 +11,8 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from sampled_seq_loss import _seeds, compat
+from sampled_seq_loss import compat
+from sampled_seq_loss.base import seeds as _seeds
 from tests.support import SEED, make_batch, mirrored, run
 
 # Every number here is exact in half precision, so that only the arithmetic differs.

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import sampled_seq_loss as ssl
-from tests.models import V, make_data, make_model
+from tests.small_models import V, make_data, make_model
 from tests.support import assert_all_close
 
 FOLDER = pathlib.Path(__file__).parent / "released"

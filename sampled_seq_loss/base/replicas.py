@@ -1,0 +1,77 @@
+"""Sums across the replicas of a `tf.distribute` strategy. Without one, nothing changes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from sampled_seq_loss.base.private_apis import in_update
+
+
+def count_replicas() -> int:
+    """How many replicas run the calling code in step."""
+    context = tf.distribute.get_replica_context()
+    return 1 if context is None else context.num_replicas_in_sync
+
+
+def replica_id() -> Any:
+    """The calling replica's number, an int or a scalar tensor."""
+    context = tf.distribute.get_replica_context()
+    return 0 if context is None else context.replica_id_in_sync_group
+
+
+def local_copy(variable: Any) -> Any:
+    """The calling replica's copy of a mirrored variable, whose own gather reads all its rows."""
+    kinds = tf.Variable, tf.distribute.DistributedValues
+    if not (tf.distribute.has_strategy() and all(isinstance(variable, kind) for kind in kinds)):
+        return variable
+    if tf.distribute.in_cross_replica_context() and not in_update():
+        return variable
+    copies = tf.distribute.get_strategy().experimental_local_results(variable)
+    return next((copy for copy in copies if copy.handle is variable.handle), variable)
+
+
+def sum_over_replicas(values: Any) -> Any:
+    """The sum of each tensor in a structure. `None` stays, and sparse rows are concatenated."""
+    present = [value for value in tf.nest.flatten(values) if value is not None]
+    if count_replicas() == 1 or not present:
+        return values
+    sums = iter(tf.distribute.get_replica_context().all_reduce("SUM", present))
+    return tf.nest.map_structure(lambda value: None if value is None else next(sums), values)
+
+
+def share_of_replica(size: tf.Tensor) -> Any:
+    """The factor that turns a replica's mean over `size` into its part of the mean over all."""
+    if count_replicas() == 1:
+        return 1.0
+    return tf.math.divide_no_nan(size, sum_over_replicas(size))
+
+
+def call_unless(condition: tf.Tensor, function: Callable[[Any], None], argument: Any) -> None:
+    """Calls `function` unless `condition` holds on any replica, in a branch that all share."""
+
+    def decide(strategy: tf.distribute.Strategy, flag: Any, argument: Any) -> None:
+        def call() -> None:
+            strategy.extended.call_for_each_replica(function, args=(argument,))
+
+        tf.cond(strategy.experimental_local_results(flag)[0] > 0, lambda: None, call)
+
+    flag = sum_over_replicas(tf.cast(condition, tf.float32))
+    tf.distribute.get_replica_context().merge_call(decide, args=(flag, argument))
+
+
+def logs_of_all_replicas(metrics: list[Any]) -> dict[str, tf.Tensor]:
+    """The results of Keras metrics, for a step to return. Keras would average local results."""
+
+    def read(strategy: tf.distribute.Strategy) -> dict[str, tf.Tensor]:
+        logs = {}
+        for metric in metrics:
+            result = metric.result()
+            logs.update(result if isinstance(result, dict) else {metric.name: result})
+        if replicas > 1 and replicas > len(strategy.extended.worker_devices):
+            # Across workers Keras averages along a first axis, which a scalar lacks.
+            return {name: value[None] for name, value in logs.items()}
+        return logs
+
+    context, replicas = tf.distribute.get_replica_context(), count_replicas()
+    return context.merge_call(read) if replicas > 1 else read(context.strategy)

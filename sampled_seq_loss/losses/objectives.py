@@ -1,0 +1,111 @@
+"""What a token's loss is, given the logits of its true classes and of its candidates."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from sampled_seq_loss.batch.packing import Tokens
+from sampled_seq_loss.projection.logits import drop, exponentiate
+from sampled_seq_loss.sampling.candidates import Candidates
+from sampled_seq_loss.sampling.groups import Groups
+
+# Some `[N]` numbers, and the function from their gradients to that of the `[N, S]` logits.
+Summary = tuple[list[tf.Tensor], Callable[..., tf.Tensor]]
+
+
+class Softmax:
+    """Cross-entropy among the true classes and the other candidates."""
+
+    keeps_hits = False
+
+    def __init__(
+        self, tokens: Tokens, groups: Groups, candidates: Candidates, smoothing: float
+    ) -> None:
+        self.tokens, self.groups, self.candidates = tokens, groups, candidates
+        self.smoothing, self.corrections = smoothing, self._corrections()
+
+    def _corrections(self) -> tf.Tensor:
+        """`[G, S]`, added to the candidates' logits."""
+        return tf.math.log(self.candidates.weights)
+
+    def summarise(self, logits: tf.Tensor) -> Summary:
+        """Reduces the corrected logits, which are minus infinity where dropped."""
+        smoothing_terms = []
+        if self.smoothing:
+            live = logits > logits.dtype.min
+            weights = tf.where(live, self.groups.per_token(self.candidates.weights), 0)
+            uncorrected = tf.where(live, logits - self.groups.per_token(self.corrections), 0)
+            smoothing_terms = [tf.reduce_sum(x, 1) for x in (weights * uncorrected, weights)]
+        masses, peak = exponentiate(logits)
+        mass = tf.reduce_sum(masses, 1)
+
+        def backward(d_log_mass: tf.Tensor, *d_terms: tf.Tensor) -> tf.Tensor:
+            d_logits = masses * tf.math.divide_no_nan(d_log_mass, mass)[:, None]
+            return d_logits + weights * d_terms[0][:, None] if self.smoothing else d_logits
+
+        # Any live candidate makes the mass at least 1. Without one, the peak is very negative.
+        return [peak + tf.math.log(tf.maximum(mass, 0.5)), *smoothing_terms], backward
+
+    def losses(self, label_logits: tf.Tensor, summary: list[tf.Tensor]) -> tf.Tensor:
+        """The `[N]` losses, from the `[L]` uncorrected logits of the labels."""
+        tokens, (log_mass, *smoothing_terms) = self.tokens, summary
+        corrected = label_logits - tf.math.log(self.candidates.label_counts)
+        log_true_mass = self._log_sum(corrected)
+        losses = over_true_mass = tf.math.softplus(log_mass - log_true_mass)
+        if tokens.shares is not None:
+            losses += log_true_mass - tokens.mean_over_labels(corrected)
+        if not self.smoothing:
+            return losses
+
+        # The smoothing term is `log Z - mean(logits)`. Its target is not the label, so the label
+        # joins the estimate of Z only as often as it would be drawn; always adding it, at weight
+        # 1 / Q, would smooth rare words many times too much. Several labels join as one class.
+        weighted_logits, weight = smoothing_terms
+        count, size = tf.exp(self._log_sum(label_logits) - log_true_mass), tokens.count_labels()
+        # Below the label's share of the mean logit, raising that logit would always lower the loss.
+        drawn_share = tf.stop_gradient(tf.clip_by_value(count, size / (size + weight), 1))
+        without_label = tf.where(weight > 0, log_mass, 0)
+        with_label = log_true_mass + over_true_mass
+        log_total = drawn_share * with_label + (1 - drawn_share) * without_label
+        total = tokens.mean_over_labels(label_logits) * size + weighted_logits
+        return losses + self.smoothing * (log_total - total / (size + weight) - losses)
+
+    def _log_sum(self, logits: tf.Tensor) -> tf.Tensor:
+        """Over each token's true classes, of which a repeated one counts once."""
+        tokens = self.tokens
+        if tokens.shares is None:
+            return logits
+        ids = tf.where(tokens.shares > 0, tokens.by_token(tokens.labels), -1)
+        order = tf.argsort(ids)
+        ids, logits = (tf.gather(x, order, batch_dims=1) for x in (ids, tokens.by_token(logits)))
+        before = tf.pad(ids, [[0, 0], [1, 0]], constant_values=-1)[:, :-1]
+        return tf.reduce_logsumexp(drop(logits, tf.equal(ids, before)), 1)
+
+
+class NoiseContrast(Softmax):
+    """Noise-contrastive estimation: a logistic loss for each true class and each candidate.
+
+    A label that is drawn stays among the noise, or its logit would not tend to its log-probability.
+    """
+
+    keeps_hits = True
+
+    def _corrections(self) -> tf.Tensor:
+        return tf.math.log(self.candidates.weights / tf.maximum(self.candidates.copies, 1))
+
+    def summarise(self, logits: tf.Tensor) -> Summary:
+        copies = self.groups.per_token(self.candidates.copies)
+        noise = tf.reduce_sum(tf.math.softplus(logits) * copies, 1)
+        return [noise], lambda d_noise: tf.sigmoid(logits) * copies * d_noise[:, None]
+
+    def losses(self, label_logits: tf.Tensor, summary: list[tf.Tensor]) -> tf.Tensor:
+        corrected, tokens = label_logits - tf.math.log(self.candidates.label_counts), self.tokens
+        losses = summary[0] + tokens.mean_over_labels(tf.math.softplus(-corrected))
+        if tokens.shares is None:
+            return losses
+        # As in TensorFlow, each of k true classes is a positive with probability 1 / k.
+        as_noise = tokens.mean_over_labels(tf.math.softplus(corrected))
+        return losses + (tokens.count_labels() - 1) * as_noise
+
+
+OBJECTIVES = {"softmax": Softmax, "nce": NoiseContrast}

@@ -1,0 +1,344 @@
+"""The output layer for Keras."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from sampled_seq_loss.base.checks import (
+    is_integer,
+    is_number,
+    require_positive_int,
+    size_of,
+    type_of_sums,
+)
+from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, restore, serializable
+from sampled_seq_loss.base.tracing import without_autograph
+from sampled_seq_loss.batch.budget import check_max_tokens
+from sampled_seq_loss.batch.packing import read_hidden
+from sampled_seq_loss.batch.padding import check_ignore_class
+from sampled_seq_loss.batch.sequences import is_ragged
+from sampled_seq_loss.losses.sampled import check_objective, read_training, sampled_softmax_loss
+from sampled_seq_loss.projection.inputs import check_sampling
+from sampled_seq_loss.projection.logits import read_scoring
+from sampled_seq_loss.projection.table import read_table
+from sampled_seq_loss.sampling.bias import UnigramBias
+from sampled_seq_loss.sampling.in_batch import InBatchSampler
+from sampled_seq_loss.sampling.samplers import SampleRequest, UnigramSampler
+from sampled_seq_loss.sampling.weighted_ids import require_classes
+
+# The layer's attributes that are arguments of `sampled_softmax_loss`.
+_LOSS_OPTIONS = (
+    "num_sampled",
+    "sampler",
+    "negatives",
+    "objective",
+    "ignore_class",
+    "max_tokens",
+    "label_smoothing",
+    "similarity",
+    "temperature",
+    "exclude",
+)
+# Those that a config describes, and does not hold as they are.
+_OBJECTS = ("sampler", "tie_to", "embeddings_initializer", "bias_initializer")
+# Finite, since `tf.math.in_top_k` counts every row that has an infinity as a miss.
+_EXCLUDED_LOGIT = -1e30
+
+
+@serializable
+class SampledSoftmax(keras.layers.Layer):
+    """An output layer in place of `Dense(vocab_size)`, with a sampled loss for training.
+
+    `layer(hidden)` gives the logits, and `layer.loss(labels, hidden)` the loss without them.
+    `SequenceModel` connects it to `compile` and `fit`.
+
+    Args:
+        vocab_size: V, the number of classes.
+        num_sampled: S, the number of ids in a draw. It may be 0 if the loss gets `likely`.
+        sampler: As for `sampled_softmax_loss`. To be saved, one of your own must be a registered
+            function, or a registered class with `get_config` and `from_config`.
+        tie_to: A `keras.layers.Embedding` whose table the layer uses, in place of its own. The
+            embedding stays the owner: the table is among its variables, not the layer's.
+        use_bias: Whether to add a `[V]` bias.
+        negatives: As for `sampled_softmax_loss`, like the next seven.
+        objective: `"softmax"` or `"nce"`.
+        ignore_class: A label that marks padding.
+        max_tokens: The most real tokens in a batch, in training and in evaluation.
+        label_smoothing: Applies in training only.
+        similarity: `"dot"` or `"cosine"`.
+        temperature: A positive number that divides the logits.
+        exclude: A list of ids that get no probability. Their logits are -1e30.
+        embeddings_initializer: For the layer's own `[V, H]` table.
+        bias_initializer: By default `UnigramBias` with the counts of a `UnigramSampler` or an
+            `InBatchSampler`, and with any other sampler zeros, or for NCE `-ln V`.
+        seed: An int, or None for a random one. The layer saves it with its count of draws, so a
+            loaded layer goes on as the saved one would have.
+        **kwargs: Those of `keras.layers.Layer`, such as `name` and `dtype`.
+
+    Attributes:
+        embeddings: The `[V, H]` table, once the layer is built.
+        bias: The `[V]` bias, or None.
+
+    >>> head = SampledSoftmax(40000, num_sampled=64, ignore_class=0, embeddings_initializer="zeros")
+    >>> labels, hidden = [[3, 1, 0]], tf.ones([1, 3, 8])
+    >>> head(hidden).shape.as_list()
+    [1, 3, 40000]
+    >>> round(float(head.loss(labels, hidden, training=False)), 3)  # ln 40,000
+    10.597
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        num_sampled: int = 1024,
+        *,
+        sampler: Callable[[SampleRequest], Any] | None = None,
+        tie_to: keras.layers.Embedding | None = None,
+        use_bias: bool = True,
+        negatives: str = "batch",
+        objective: str = "softmax",
+        ignore_class: int | None = None,
+        max_tokens: int | None = None,
+        label_smoothing: float = 0.0,
+        similarity: str = "dot",
+        temperature: float = 1.0,
+        exclude: Sequence[int] | None = None,
+        embeddings_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require_tensorflow_backend("SampledSoftmax")
+        # The losses choose their own types, and casting the table would copy all of it.
+        super().__init__(**{"autocast": False} | kwargs)
+        require_positive_int("vocab_size", vocab_size)
+        check_sampling(num_sampled, negatives, sampler)
+        check_objective(objective, label_smoothing)
+        check_ignore_class(ignore_class)
+        check_max_tokens(max_tokens)
+        _check_tie(tie_to, vocab_size)
+        if (counts := _counts_of(sampler)) is not None:
+            require_classes(counts, vocab_size)
+        if not is_number(temperature):
+            raise TypeError(
+                "`temperature` must be a number; pass a learned one to `loss`. "
+                f"Received: {temperature!r}."
+            )
+        read_scoring(tf.float32, tf.float32, similarity, temperature, label_smoothing)
+        if seed is not None and not (is_integer(seed) and -(2**63) <= seed < 2**63):
+            raise ValueError(f"`seed` must be None or an int of 64 bits. Received: {seed!r}.")
+        self.vocab_size, self.num_sampled = int(vocab_size), int(num_sampled)
+        self.sampler, self.negatives, self.seed = sampler, negatives, seed
+        self.use_bias, self.ignore_class, self.max_tokens = use_bias, ignore_class, max_tokens
+        self.objective, self.similarity, self.temperature = objective, similarity, temperature
+        self.label_smoothing, self.exclude = label_smoothing, _read_exclude(exclude, vocab_size)
+        self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
+        self.bias_initializer = keras.initializers.get(bias_initializer)
+        self.supports_masking = True
+        # Untracked, or a list of the body's and the head's variables would hold the table twice.
+        object.__setattr__(self, "tie_to", tie_to)
+
+    def build(self, input_shape: Any) -> None:
+        if self.built:
+            return
+        width = input_shape[-1] if len(input_shape) > 1 else None
+        if width is None:
+            raise ValueError(
+                f"`hidden` must be [B, T, H] or [N, H] with H known. Received: shape {input_shape}."
+            )
+        if self.tie_to is None:
+            shape = self.vocab_size, width
+            self._table = self._add("embeddings", shape, self.embeddings_initializer)
+        elif width != self.tie_to.output_dim:
+            raise ValueError(
+                f"`hidden` must have the width of `tie_to`, {self.tie_to.output_dim}. Received: "
+                f"shape {input_shape}. End the body with Dense({self.tie_to.output_dim})."
+            )
+        elif not self.tie_to.built:
+            self.tie_to.build((None,))
+        self.bias = None
+        if self.use_bias:
+            self.bias = self._add("bias", (self.vocab_size,), self._start_of_bias())
+        # Weights, since Keras saves no SeedGenerator; scalars, since a partitioner splits a pair.
+        seed = random.getrandbits(31) if self.seed is None else self.seed
+        self._first_seed, self._draws = (
+            self._add(
+                name,
+                (),
+                lambda shape, dtype, value=value: tf.constant(value, dtype),
+                dtype="int64",
+                trainable=False,
+                aggregation="none",
+            )
+            for name, value in (("seed", seed), ("draws", 0))
+        )
+
+    def _start_of_bias(self) -> Any:
+        if self.bias_initializer is not None:
+            return self.bias_initializer
+        counts = _counts_of(self.sampler)
+        if counts is not None:
+            return UnigramBias(counts, self.temperature)
+        if self.objective == "nce":  # It takes the logits for normalised log-probabilities.
+            return keras.initializers.Constant(-math.log(self.vocab_size) * self.temperature)
+        return "zeros"
+
+    def _add(self, name: str, shape: Any, initializer: Any, **options: Any) -> keras.Variable:
+        return self.add_weight(
+            name=name, shape=shape, initializer=initializer, autocast=False, **options
+        )
+
+    @property
+    def embeddings(self) -> Any:
+        return self._table if self.tie_to is None else self.tie_to.embeddings
+
+    @without_autograph
+    def call(self, hidden: Any) -> Any:
+        """The `[..., V]` logits of `[..., H]` states, in float32 or for float64 input in that."""
+        if is_ragged(hidden):
+            return hidden.with_flat_values(self.call(hidden.flat_values))
+        table = read_table(self.embeddings, self.bias, hidden)
+        scoring = read_scoring(hidden.dtype, table.dtype, self.similarity, self.temperature)
+        dtype = type_of_sums(hidden.dtype, table.dtype)
+        queries = scoring.queries(tf.cast(tf.reshape(hidden, [-1, table.hidden_size]), dtype))
+        keys = scoring.keys(tf.cast(tf.concat(table.embeddings, 0), dtype))
+        logits = scoring.product(queries, keys, transpose_b=True)
+        logits += self._drop_excluded(scoring.offsets(table.whole_bias(dtype)))
+        leading = [size_of(hidden, axis) for axis in range(hidden.shape.rank - 1)]
+        return tf.reshape(logits, [*leading, self.vocab_size])
+
+    def _drop_excluded(self, offsets: tf.Tensor) -> tf.Tensor:
+        if self.exclude is None:
+            return offsets
+        ids = tf.constant(self.exclude, tf.int32)
+        excluded = tf.scatter_nd(ids[:, None], tf.ones_like(ids), [self.vocab_size]) > 0
+        return tf.where(excluded, tf.constant(_EXCLUDED_LOGIT, offsets.dtype), offsets)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return (*input_shape[:-1], self.vocab_size)
+
+    def compute_output_spec(self, hidden: keras.KerasTensor) -> keras.KerasTensor:
+        dtype = type_of_sums(tf.as_dtype(hidden.dtype), tf.as_dtype(self.embeddings.dtype)).name
+        shape = self.compute_output_shape(hidden.shape)
+        return keras.KerasTensor(shape, dtype, ragged=hidden.ragged)
+
+    @without_autograph
+    def loss(self, labels: Any, hidden: Any, *, training: Any = True, **options: Any) -> Any:
+        """`sampled_softmax_loss` with the layer's table, bias, options and seed.
+
+        Args:
+            labels: `[B, T]` ids.
+            hidden: `[B, T, H]`.
+            training: A bool or a scalar tensor. False, or None as Keras passes it outside
+                training, gives the exact loss without smoothing.
+            **options: Any keyword of `sampled_softmax_loss`, such as `weights`, `reduction` or
+                `normalizer`. They override the layer's own.
+        """
+        if not self.built:
+            self.build(tuple(read_hidden(hidden)[0].shape.as_list()))
+        training = read_training(False if training is None else training)
+        settings = {name: getattr(self, name) for name in _LOSS_OPTIONS}
+        if training is not True and self.label_smoothing:
+            if training is not False:
+                raise ValueError(
+                    "With `label_smoothing`, which applies in training only, `training` must be a "
+                    "bool. Received: a tensor."
+                )
+            settings["label_smoothing"] = 0.0
+        if training is not False and "seed" not in options:
+            settings["seed"] = tf.stack([self._first_seed.value, self._draws.value])
+            self._draws.assign(settings["seed"][1] + 1)
+        return sampled_softmax_loss(
+            labels, hidden, self.embeddings, self.bias, training=training, **settings | options
+        )
+
+    @classmethod
+    def from_dense(cls, dense: keras.layers.Dense, **kwargs: Any) -> "SampledSoftmax":
+        """A built layer with a copy of a trained `Dense` layer's weights, and the same logits.
+
+        `kwargs` go to the constructor. A softmax activation is left off.
+        """
+        if not isinstance(dense, keras.layers.Dense) or not dense.built or dense.quantization_mode:
+            raise ValueError(
+                f"`dense` must be a keras.layers.Dense, built and not quantised. Received: {dense}."
+            )
+        if dense.activation not in (keras.activations.linear, keras.activations.softmax):
+            raise ValueError(
+                f"`dense` must have no activation, or a softmax. Received: {dense.activation}."
+            )
+        if changes := sorted({"tie_to", "use_bias", "similarity", "temperature"} & set(kwargs)):
+            raise ValueError(f"`from_dense` must keep the logits of `dense`. Received: {changes}.")
+        kernel = keras.ops.convert_to_numpy(dense.kernel)
+        fresh = {"dtype": dense.dtype_policy} | kwargs
+        layer = cls(dense.units, use_bias=dense.use_bias, **fresh)
+        layer.build((None, len(kernel)))
+        layer.embeddings.assign(kernel.T)
+        if layer.bias is not None:
+            layer.bias.assign(dense.bias.numpy())
+        return layer
+
+    def to_dense(self) -> keras.layers.Dense:
+        """A built `Dense` layer with the same logits, from a copy of the weights."""
+        if not self.built:
+            raise ValueError("`to_dense` needs a built layer. Received: one that was never called.")
+        if self.similarity != "dot":
+            raise ValueError(f"`to_dense` needs similarity='dot'. Received: {self.similarity!r}.")
+        kernel = keras.ops.convert_to_numpy(self.embeddings).T / self.temperature
+        use_bias = self.use_bias or self.exclude is not None
+        dense = keras.layers.Dense(self.vocab_size, use_bias=use_bias, dtype=self.variable_dtype)
+        dense.build((None, len(kernel)))
+        bias = self(tf.zeros([1, len(kernel)], self.variable_dtype)).numpy()[0]
+        dense.set_weights([kernel, bias] if use_bias else [kernel])
+        return dense
+
+    def get_config(self) -> dict[str, Any]:
+        names = (*_LOSS_OPTIONS, "vocab_size", "use_bias", "seed", *_OBJECTS)
+        config = {name: getattr(self, name) for name in names}
+        return super().get_config() | keras.saving.serialize_keras_object(config)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "SampledSoftmax":
+        # Only a `.keras` file says that two configs are one layer.
+        if isinstance(config["tie_to"], dict) and "shared_object_id" not in config["tie_to"]:
+            raise ValueError(
+                "A tied SampledSoftmax cannot be made from its config alone, as clone_model does: "
+                "its `tie_to` would be a new embedding. Use a SequenceModel, or save and load. "
+                f"Received: the config of {config['name']!r}."
+            )
+        return cls(**config | {name: restore(config[name]) for name in _OBJECTS})
+
+
+def _counts_of(sampler: Any) -> Any:
+    return sampler.counts if isinstance(sampler, UnigramSampler | InBatchSampler) else None
+
+
+def _check_tie(tie_to: Any, vocab_size: int) -> None:
+    if tie_to is None:
+        return
+    if not isinstance(tie_to, keras.layers.Embedding):
+        raise TypeError(f"`tie_to` must be a keras.layers.Embedding. Received: {tie_to!r}.")
+    if tie_to.input_dim != vocab_size:
+        raise ValueError(
+            f"`tie_to` must have vocab_size={vocab_size} rows. Received: {tie_to.input_dim}."
+        )
+
+
+def _read_exclude(exclude: Any, vocab_size: int) -> tuple[int, ...] | None:
+    if exclude is None:
+        return None
+    ids = np.asarray(exclude)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise ValueError(
+            "`exclude` must be a list of ints; pass ids for each row to `loss`. "
+            f"Received: {ids.dtype} of shape {ids.shape}."
+        )
+    if outside := ids[(ids < 0) | (ids >= vocab_size)].tolist():
+        raise ValueError(
+            f"`exclude` must hold ids in [0, V) with V={vocab_size}. Received: {outside[0]}."
+        )
+    return tuple(ids.tolist()) or None

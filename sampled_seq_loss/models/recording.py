@@ -1,0 +1,64 @@
+"""What a forward pass leaves behind, for the check of a step."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from sampled_seq_loss.base.private_apis import unwrap_variable
+from sampled_seq_loss.diagnostics.faults import is_float
+
+
+class Recording:
+    """The float outputs of some layers, in the order in which they finish."""
+
+    def __init__(self, layers: list[keras.Layer]) -> None:
+        self._layers, self.names, self.outputs = layers, list[str](), list[tf.Tensor]()
+        # The forward pass itself updates these, with whatever it meets.
+        self._averages = [
+            (variable, tf.identity(variable.value))
+            for layer in layers
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.built
+            for variable in (layer.moving_mean, layer.moving_variance)
+        ]
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Records the calls inside. It adds no op."""
+        thread, graph = threading.get_ident(), tf.compat.v1.get_default_graph()
+
+        def record(layer: keras.Layer, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = call(*args, **kwargs)
+            # Not another replica's, nor those inside a loop.
+            if threading.get_ident() == thread and tf.compat.v1.get_default_graph() is graph:
+                for x in tf.nest.flatten(result):
+                    usable = isinstance(x, tf.Tensor) and is_float(x) and x.shape.rank is not None
+                    if usable and not any(x is known for known in self.outputs):
+                        self.names.append(layer.name)
+                        self.outputs.append(x)
+            return result
+
+        cells = [layer.cell for layer in self._layers if isinstance(layer, keras.layers.RNN)]
+        plain = [x for x in self._layers if "call" not in vars(x) and x not in cells]
+        for layer in plain:
+            wrapper = functools.partial(record, layer, layer.call)
+            vars(layer)["call"] = functools.update_wrapper(wrapper, layer.call)
+        try:
+            yield
+        finally:
+            for layer in plain:
+                del vars(layer)["call"]
+
+    def value_before(self, variable: keras.Variable) -> Any:
+        """The variable as the forward pass found it."""
+        saved = (before for average, before in self._averages if average is variable)
+        return next(saved, unwrap_variable(variable))
+
+    def undo_if(self, condition: tf.Tensor) -> None:
+        """Restores the moving averages of batch normalisation."""
+        for variable, before in self._averages:
+            variable.assign(tf.where(condition, before, variable.value))

@@ -1,0 +1,161 @@
+"""`SequenceModel(check_finite=True)`: skips a step with a fault, and reports it afterwards.
+
+XLA cannot raise an error, so the step leaves its findings in a variable.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from sampled_seq_loss.base.private_apis import keras_mask, layers_of
+from sampled_seq_loss.base.replicas import sum_over_replicas
+from sampled_seq_loss.base.tracing import without_autograph
+from sampled_seq_loss.batch.packing import Tokens
+from sampled_seq_loss.diagnostics import faults as _faults
+from sampled_seq_loss.diagnostics.faults import FIELDS, Suspect, is_float, may_have_faults, name_of
+from sampled_seq_loss.models.recording import Recording
+
+_LINES = 3
+# The first faults, then the first suspect with bad padding. A row has that suspect's number,
+# counted from 1, and its fields.
+_SHAPE = (_LINES + 1, 1 + len(FIELDS))
+_ELSEWHERE = -1  # As the first number: the fault is on another replica.
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """What a training step has computed before its update."""
+
+    inputs: Any
+    recording: Recording
+    losses: tf.Tensor  # [N]
+    tokens: Tokens
+    added: list[tf.Tensor]
+    gradients: list[Any]  # Of the trainable variables.
+    output_gradients: list[Any]  # Of the recorded outputs.
+
+
+class StepCheck:
+    """One model's findings, on each replica."""
+
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        self._strategy, self._wordings = strategy, list[tuple[str, str]]()
+        with tf.init_scope(), strategy.scope():
+            own = tf.VariableSynchronization.ON_READ
+            self._findings = tf.Variable(np.zeros(_SHAPE, np.int64), False, synchronization=own)
+
+    @without_autograph
+    def inspect(self, model: Any, step: Step) -> tf.Tensor:
+        """Whether any replica has a fault. Only if this one may have, it looks at every tensor."""
+        excused = _faults.skips_overflows(model.optimizer)
+        forward = may_have_faults([step.losses, step.tokens.weights, *step.added])
+        backward = may_have_faults([x for x in step.gradients if x is not None])
+        in_doubt = forward | (backward & tf.logical_not(excused))
+        if step.tokens.surplus is not None:  # That has its own error.
+            in_doubt &= step.tokens.surplus == 0
+        findings = tf.cond(
+            in_doubt,
+            lambda: self._summarise(_suspects(model, step, excused)),
+            lambda: tf.zeros(_SHAPE, tf.int64),
+        )
+        found = findings[0, 0] > 0
+        stops = sum_over_replicas(tf.cast(found, tf.float32)) > 0
+        findings = tf.where(stops & ~found, tf.constant(_ELSEWHERE, tf.int64), findings)
+        earlier = self._findings.read_value()
+        self._findings.assign(tf.where(earlier[0, 0] == 0, findings, earlier))
+        step.recording.undo_if(stops)
+        return stops
+
+    def _summarise(self, suspects: list[Suspect]) -> tf.Tensor:
+        # Each trace has its own suspects, and the numbers of earlier ones must stay valid.
+        numbers = np.arange(len(suspects))[:, None] + len(self._wordings) + 1
+        self._wordings += [(suspect.title, suspect.template) for suspect in suspects]
+        summaries = tf.stack([suspect.summary() for suspect in suspects])
+        rows = tf.pad(tf.concat([tf.constant(numbers, tf.int64), summaries], 1), [[0, 1], [0, 0]])
+
+        def first(flags: tf.Tensor, count: int) -> tf.Tensor:
+            """The places of the first flags, or where they run out, of the row of zeros."""
+            so_far = tf.cumsum(tf.cast(flags, tf.int32))
+            return tf.reduce_sum(tf.cast(so_far <= tf.range(count)[:, None], tf.int32), 1)
+
+        nans, infs, *_, padded = tf.unstack(summaries, axis=1)
+        return tf.gather(rows, tf.concat([first(nans + infs > 0, _LINES), first(padded > 0, 1)], 0))
+
+    def raising(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a Keras step function, to raise what it has found."""
+
+        def run(*args: Any) -> Any:
+            logs = function(*args)
+            copies = self._strategy.experimental_local_results(self._findings)
+            findings = [copy.numpy() for copy in copies]
+            if not any(rows[0, 0] for rows in findings):
+                return logs
+            for copy in copies:
+                copy.assign(tf.zeros(_SHAPE, tf.int64))
+            raise tf.errors.InvalidArgumentError(None, None, self._describe(findings))
+
+        return run
+
+    def _describe(self, findings: list[np.ndarray]) -> str:
+        opening = "A training step met NaN or infinity, and its update was skipped."
+        replica = next((i for i, rows in enumerate(findings) if rows[0, 0] > 0), None)
+        if replica is None:
+            return f"{opening} Another worker says where."
+        where = f" On replica {replica}, the first:" if len(findings) > 1 else " The first:"
+        *faults, (number, *_, padded) = findings[replica].tolist()
+        lines = [
+            self._wordings[number - 1][1].format(**dict(zip(FIELDS, fields, strict=True)))
+            for number, *fields in faults
+            if number
+        ]
+        if number:
+            lines.append(
+                f"{self._wordings[number - 1][0]}: {padded} more at padding, which can reach a "
+                "gradient as 0 * NaN."
+            )
+        return "\n  ".join([opening + where, *lines])
+
+
+def _suspects(model: Any, step: Step, excused: Any) -> list[Suspect]:
+    """In the order of the computation, so that a cause comes before its effects."""
+    tokens, layers = step.tokens, layers_of(model.body)
+    tables = [x.embeddings for x in layers if isinstance(x, keras.layers.Embedding) and x.built]
+    by_class = set(map(id, [*tables, model.head.embeddings, model.head.bias]))
+    real = tf.not_equal(tokens.weights, 0)
+    real = real[:, 0] if tokens.one_step else real
+
+    def real_of(x: Any) -> tf.Tensor:
+        return real if keras_mask(x) is None else tf.cast(keras_mask(x), tf.bool)
+
+    suspects = [
+        _faults.of_variable(f"Variable `{name_of(x)}`", value, id(x) in by_class)
+        for x in model.weights
+        if is_float(value := step.recording.value_before(x))
+    ]
+    suspects += [
+        _faults.of_batch(f"Input {number}", x, real_of(x))
+        for number, x in enumerate(tf.nest.flatten(step.inputs))
+        if is_float(x) and not isinstance(x, tf.SparseTensor)
+    ]
+    outputs = list(zip(step.recording.names, step.recording.outputs, strict=True))
+    suspects += [
+        _faults.of_batch(f"Forward, the output of `{n}`", x, real_of(x)) for n, x in outputs
+    ]
+    losses = tokens.unpack(step.losses)
+    losses = losses[:, 0] if tokens.one_step else losses[..., None]
+    suspects.append(_faults.of_batch("Forward, the loss", losses))
+    suspects += [_faults.of_batch("Forward, a regulariser or added loss", x) for x in step.added]
+    suspects += [
+        _faults.of_batch(f"Gradient of the output of `{name}`", gradient, real_of(x), excused)
+        for (name, x), gradient in zip(outputs[::-1], step.output_gradients[::-1], strict=True)
+        if gradient is not None
+    ]
+    return suspects + [
+        _faults.of_variable(f"Gradient of `{name_of(x)}`", gradient, id(x) in by_class, excused)
+        for x, gradient in zip(model.trainable_weights[::-1], step.gradients[::-1], strict=True)
+        if gradient is not None
+    ]

@@ -1,0 +1,29 @@
+"""Keras's three kinds of gradient clipping, keeping sparse gradients sparse."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from sampled_seq_loss.base.merging import map_values, values_of
+
+
+def clip(
+    gradients: list[Any], norm: float | None, global_norm: float | None, value: float | None
+) -> list[Any]:
+    """Clips by whichever limit is set. A sparse gradient must have each row once."""
+    if norm:
+        return [_within_norm([gradient], norm)[0] for gradient in gradients]
+    if global_norm:
+        return _within_norm(gradients, global_norm)
+    if value:
+        return map_values(lambda x: tf.clip_by_value(x, -value, value), gradients)
+    return gradients
+
+
+def _within_norm(gradients: list[Any], limit: float) -> list[Any]:
+    # TensorFlow's own functions want one type for all, and pass over each gradient twice more.
+    halves = [tf.cast(tf.nn.l2_loss(values_of(gradient)), tf.float64) for gradient in gradients]
+    norm = tf.sqrt(2 * tf.add_n(halves))
+    # An infinite norm gives NaN, as in Keras, and not a plausible gradient of zero.
+    scale = limit / tf.maximum(norm, limit) + (norm - norm)
+    return map_values(lambda x: x * tf.cast(scale, x.dtype), gradients)

@@ -1,0 +1,247 @@
+"""Adam whose cost, for a sparse gradient, follows the rows in it."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from sampled_seq_loss.base.checks import is_number, require_number, type_of_sums
+from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, serializable
+from sampled_seq_loss.base.merging import is_sparse, values_of, whole_gradients
+from sampled_seq_loss.base.private_apis import OptimizerHooks, unwrap_variable
+from sampled_seq_loss.base.replicas import local_copy
+from sampled_seq_loss.base.tracing import without_autograph
+from sampled_seq_loss.optimizers.clipping import clip
+from sampled_seq_loss.optimizers.updating import Rows, Whole
+
+
+class _State(NamedTuple):
+    """What the optimiser keeps for one variable.
+
+    A row owes the decay of the updates that left it out. That is `clock - stamps[row]`.
+    """
+
+    momentum: Any  # None for a variable in `sparse_only`
+    momentum_stamp: Any  # The number of updates at the last dense one; None like `momentum`
+    velocity: Any
+    clock: Any  # [2]: the number of updates, and the sum of their log(1 - rate * weight_decay)
+    stamps: Any  # [rows, 2]: the clock at each row's last update
+
+
+@serializable
+class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
+    """Adam for dense gradients, and for `tf.IndexedSlices` an update of their rows alone.
+
+    At step `t`, a row with the gradient `g` that was last updated `k` steps ago gets
+
+        v = beta_2**k * v + (1 - beta_2) * g**2
+        w -= learning_rate * g / (sqrt(v / (1 - beta_2**t)) + epsilon)
+
+    So `v` is the second moment that Adam would have, and the row makes at once the movement that
+    Adam's momentum would spread over the next steps. Lazy Adam drops most of that movement.
+
+    Gradients are summed over replicas and repeated rows first, then clipped, and stay sparse.
+
+    Args:
+        learning_rate: A number, a Keras schedule, or a function without arguments.
+        beta_1: The decay of the first moment, which only dense gradients use.
+        beta_2: The decay of the second moment.
+        epsilon: A positive number that keeps the denominator from zero.
+        weight_decay: Decoupled, as in AdamW. A row makes up for the steps that left it out when
+            it is next updated.
+        sparse_only: Patterns for the names of variables that never get a dense gradient, such as
+            `["embeddings"]`. They keep no first moment, which saves a copy of each.
+        **kwargs: Those of `keras.optimizers.Optimizer`, such as `clipnorm`, `global_clipnorm`,
+            `clipvalue` and `loss_scale_factor`; but not `gradient_accumulation_steps`.
+
+    >>> table = tf.Variable(tf.ones([4, 1]))
+    >>> gradient = tf.IndexedSlices(tf.constant([[3.0], [-1.0]]), tf.constant([2, 2]))
+    >>> RowAdam(0.25).apply([gradient], [table])
+    >>> table.numpy().round(4).ravel().tolist()
+    [1.0, 1.0, 0.75, 1.0]
+
+    Reference: Kingma and Ba 2015, "Adam: A Method for Stochastic Optimization".
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        *,
+        weight_decay: float | None = None,
+        sparse_only: Sequence[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        require_tensorflow_backend("RowAdam")
+        if (steps := kwargs.get("gradient_accumulation_steps")) is not None:
+            raise ValueError(
+                "`gradient_accumulation_steps` must be None: Keras accumulates in dense tables. "
+                f"Concatenate the micro-batches' IndexedSlices instead. Received: {steps!r}."
+            )
+        for name, value in {"beta_1": beta_1, "beta_2": beta_2}.items():
+            require_number(name, value, "from 0 to below 1", lambda x: 0 <= x < 1)
+        require_number("epsilon", epsilon, "above 0", lambda x: x > 0)
+        for name in ("clipnorm", "global_clipnorm", "clipvalue", "loss_scale_factor"):
+            if kwargs.get(name) is not None:
+                require_number(name, kwargs[name], "above 0, or None", lambda x: x > 0)
+        if weight_decay is not None:
+            require_number("weight_decay", weight_decay, "from 0 on, or None", lambda x: x >= 0)
+        if is_number(learning_rate):
+            require_number("learning_rate", learning_rate, "from 0 on", lambda x: x >= 0)
+            learning_rate = float(learning_rate)
+            if learning_rate * (weight_decay or 0) >= 1:
+                raise ValueError(
+                    "`weight_decay` must be below 1 / `learning_rate`, or one step would wipe out "
+                    f"the weights. Received: {weight_decay} and {learning_rate}."
+                )
+        super().__init__(learning_rate, weight_decay=weight_decay, **kwargs)
+        self.beta_1, self.beta_2, self.epsilon = float(beta_1), float(beta_2), float(epsilon)
+        self.sparse_only = _read_patterns(sparse_only)
+        self._strategy = tf.distribute.get_strategy()
+        self._names: list[str] = []
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if self.built:
+            return
+        variables = list(variables)
+        # A loaded model's variables may have other paths than those that `sparse_only` is for.
+        loaded = len(self._names) == len(variables)
+        names = list(self._names) if loaded else [_name_of(variable) for variable in variables]
+        for pattern in self.sparse_only:
+            if not any(re.search(pattern, name) for name in names):
+                raise ValueError(
+                    f"Each of `sparse_only` must match a variable's name. Received: {pattern!r}, "
+                    f"for the variables {names}."
+                )
+        super().build(variables)
+        self._names = names if self.sparse_only else []
+        self._states = [
+            list(self._new_state(variable, any(re.search(x, name) for x in self.sparse_only)))
+            for variable, name in zip(variables, names, strict=True)
+        ]
+
+    def _new_state(self, variable: Any, sparse_only: bool) -> _State:
+        stored, shape = unwrap_variable(variable), tuple(variable.shape)
+        # In half precision beta_2 * v rounds to v, and small squares to zero.
+        dtype = type_of_sums(stored.dtype).name
+
+        def add(name: str, shape: tuple[int, ...], dtype: str) -> keras.Variable:
+            prefix = re.sub("[/:]", "_", _name_of(variable))
+            return self.add_variable(shape, dtype=dtype, name=f"{prefix}_{name}")
+
+        with self._strategy.extended.colocate_vars_with(stored):
+            return _State(
+                momentum=None if sparse_only else add("momentum", shape, dtype),
+                momentum_stamp=None if sparse_only else add("momentum_stamp", (), "float64"),
+                velocity=add("velocity", shape, dtype),
+                clock=add("clock", (2,), "float64"),
+                stamps=add("stamps", (*shape[:1], 2), "float64"),
+            )
+
+    @without_autograph
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        """Updates the variables. There is no need for `merge_rows` first."""
+        if self.loss_scale_factor is not None:
+            grads = [_Divisible(x.values, x.indices) if is_sparse(x) else x for x in grads]
+        super().apply(grads, trainable_variables)
+
+    def _check_gradients(self, gradients: list[Any], variables: list[Any]) -> None:
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if not is_sparse(gradient) and self._state_of(variable).momentum is None:
+                raise ValueError(
+                    "A variable in `sparse_only` must get a tf.IndexedSlices. Received: a dense "
+                    f"gradient for {_name_of(variable)!r}. The exact loss gives one, and so do "
+                    "`num_sampled` >= V and a regulariser."
+                )
+
+    def _state_of(self, variable: Any) -> _State:
+        slots = self._states[self._place(variable)]
+        return _State(*(local_copy(unwrap_variable(slot)) for slot in slots))
+
+    def _prepare(self, gradients: list[Any]) -> list[Any]:
+        whole = whole_gradients([tf.cast(x, type_of_sums(x.dtype)) for x in gradients])
+        return clip(whole, self.clipnorm, self.global_clipnorm, self.clipvalue)
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        """Updates one variable with a gradient that has each row once."""
+        state = self._state_of(variable)
+        part = Rows(gradient, variable.shape[0]) if is_sparse(gradient) else Whole()
+        dtype = state.velocity.dtype
+        values = tf.cast(values_of(gradient), dtype)
+        rate, step = tf.cast(learning_rate, tf.float64), tf.cast(self.iterations, tf.float64) + 1
+        weight_decay = self.weight_decay if self._decays(variable) else 0.0
+
+        tick = tf.stack([1.0, tf.math.log1p(-rate * weight_decay)])
+        clock, stamps = tf.convert_to_tensor(state.clock.assign_add(tick)), part.read(state.stamps)
+        elapsed = clock - stamps
+        kept, lost = self._decay(elapsed, state.velocity)
+        velocity = kept * part.read(state.velocity) + tf.square(values) * (1 - self.beta_2)
+        # This is the clock. XLA would copy all stamps if the write did not depend on the read.
+        part.write(state.stamps, stamps + elapsed)
+        part.write(state.velocity, velocity)
+
+        root = tf.sqrt(1 - self.beta_2**step)
+        if is_sparse(gradient):
+            direction, size, epsilon = values, rate * root, self.epsilon * root
+        else:  # Keras's Adam, which adds epsilon before it corrects the second moment.
+            share = tf.cast(self.beta_1 ** tf.maximum(clock[0] - state.momentum_stamp, 1), dtype)
+            direction = share * state.momentum + values * (1 - self.beta_1)
+            part.write(state.momentum, direction)
+            part.write(state.momentum_stamp, clock[0])
+            size, epsilon = rate * root / (1 - self.beta_1**step), self.epsilon
+        denominator = tf.sqrt(velocity) + tf.cast(epsilon, dtype)
+        change = direction * tf.cast(size, dtype) / denominator
+        if weight_decay:
+            change += lost * tf.cast(part.read(variable), dtype)
+        part.subtract(variable, tf.cast(change, variable.dtype))
+
+    def _decay(self, elapsed: tf.Tensor, like: tf.Variable) -> tuple[tf.Tensor, tf.Tensor]:
+        """The share of each row's second moment that is kept, and of its weights that is lost."""
+        updates, log_weight = tf.unstack(elapsed, 2, axis=-1)
+        # With parameter servers, another worker may have stamped the row with a later clock.
+        shares = self.beta_2 ** tf.maximum(updates, 1), -tf.math.expm1(log_weight)
+        shape = [-1, *[1] * (like.shape.rank - 1)] if like.shape.rank else []
+        kept, lost = (tf.reshape(tf.cast(share, like.dtype), shape) for share in shares)
+        return kept, lost
+
+    def get_config(self) -> dict[str, Any]:
+        names = "beta_1", "beta_2", "epsilon"
+        config = {name: getattr(self, name) for name in names}
+        config |= {"sparse_only": list(self.sparse_only), "variable_names": list(self._names)}
+        return super().get_config() | config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "RowAdam":
+        config = dict(config)
+        names = config.pop("variable_names", [])
+        optimizer = super().from_config(config, custom_objects)
+        optimizer._names = list(names)
+        return optimizer
+
+
+class _Divisible(tf.IndexedSlices):
+    """Keras divides each gradient by `loss_scale_factor` with `/`, which IndexedSlices lack."""
+
+    def __truediv__(self, divisor: float) -> tf.IndexedSlices:
+        return tf.IndexedSlices(self.values / divisor, self.indices)
+
+
+def _name_of(variable: Any) -> str:
+    return variable.path if isinstance(variable, keras.Variable) else variable.name
+
+
+def _read_patterns(patterns: Any) -> tuple[str, ...]:
+    if not isinstance(patterns, list | tuple) or not all(isinstance(x, str) for x in patterns):
+        raise TypeError(f"`sparse_only` must be a list of name patterns. Received: {patterns!r}.")
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(
+                f"`sparse_only` must hold regular expressions. Received: {pattern!r} ({error})."
+            ) from None
+    return tuple(patterns)

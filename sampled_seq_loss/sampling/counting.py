@@ -1,0 +1,93 @@
+"""Counting the labels of a dataset."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+from sampled_seq_loss.base.checks import require_positive_int, reworded
+from sampled_seq_loss.base.tracing import without_autograph
+from sampled_seq_loss.batch.packing import PADDING_ADVICE, pack_labels
+from sampled_seq_loss.batch.padding import from_sample_weight
+from sampled_seq_loss.batch.sequences import with_time_axis
+
+_SEQUENCES_AT_A_TIME = 1024
+_WORDING = {
+    PADDING_ADVICE: "If that is padding, set `ignore_class`.",
+    "`labels`": "The labels in `dataset`",
+    "`weights`": "`sample_weight`",
+    " at row {row}, step {step}": "",  # They would be those of some batch.
+}
+
+
+def count_labels(
+    dataset: tf.data.Dataset, vocab_size: int, *, ignore_class: int | None = None
+) -> npt.NDArray[np.int64]:
+    """How often each class is a label, for `UnigramSampler`, `InBatchSampler` and `UnigramBias`.
+
+    Args:
+        dataset: Finite, batched or not. Its elements are `y`, `(x, y)` or `(x, y, sample_weight)`,
+            with `y` dense or ragged. A weight of zero marks padding; others do not scale a count.
+        vocab_size: V, the number of classes.
+        ignore_class: A label that marks padding.
+
+    Returns:
+        `[V]` counts.
+
+    >>> dataset = tf.data.Dataset.from_tensor_slices([[3, 1, 3], [3, 0, 0]])
+    >>> count_labels(dataset, 5, ignore_class=0).tolist()
+    [0, 1, 0, 3, 0]
+    """
+    require_positive_int("vocab_size", vocab_size)
+    if not isinstance(dataset, tf.data.Dataset):
+        raise TypeError(
+            "`dataset` must be a tf.data.Dataset; for an array use np.bincount. "
+            f"Received: a {type(dataset).__name__}."
+        )
+    if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise ValueError(
+            "`dataset` must be finite. Received: an endless one. Count before `repeat`, or a part "
+            "from `take`."
+        )
+    batches = dataset.map(_without_inputs)
+    shape = batches.element_spec[0].shape
+    if shape.rank < 2:
+        batches = batches.ragged_batch(_SEQUENCES_AT_A_TIME)
+
+    @without_autograph
+    def real_labels(labels: Any, sample_weight: Any = None) -> tf.Tensor:
+        labels, weights = with_time_axis(labels, one_step=True), from_sample_weight(sample_weight)
+        tokens = pack_labels(labels, vocab_size, weights, ignore_class=ignore_class, several=True)
+        return tokens.labels[tokens.real_labels()]
+
+    with reworded(_WORDING):
+        batches = batches.map(real_labels)
+    counts = np.zeros(vocab_size, np.int64)
+    for ids in batches.as_numpy_iterator():
+        np.add.at(counts, ids, 1)
+    if shape[-1:].as_list() == [vocab_size] and vocab_size > 2 and not counts[2:].any():
+        raise ValueError(
+            "The labels in `dataset` must be ids, not one-hot or multi-hot rows. Received: shape "
+            f"{shape}, with V={vocab_size} and nothing but zeros and ones."
+        )
+    return counts
+
+
+@without_autograph
+def _without_inputs(*element: Any) -> tuple[Any, ...]:
+    """`(y,)` or `(y, sample_weight)`."""
+    parts = element[1:] or element
+    if len(parts) > 2 or any(map(keras.tree.is_nested, parts)):
+        found = [type(part).__name__ for part in element]
+        raise TypeError(
+            "Each element of `dataset` must be y, (x, y) or (x, y, sample_weight), with y one "
+            f"tensor of labels; `map` it to that. Received: {found}."
+        )
+    if parts[0].shape.rank not in (0, 1, 2, 3):
+        raise ValueError(
+            "The labels in `dataset` must have a known rank of at most 3. "
+            f"Received: shape {parts[0].shape}."
+        )
+    return parts

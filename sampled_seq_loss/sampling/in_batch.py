@@ -1,0 +1,116 @@
+"""Negatives from the batch's other labels, alone or mixed with drawn ones."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import numpy.typing as npt
+import tensorflow as tf
+
+from sampled_seq_loss.base.checks import require_number
+from sampled_seq_loss.base.indexing import count_below
+from sampled_seq_loss.base.keras_objects import restore, serializable
+from sampled_seq_loss.base.seeds import other_seed
+from sampled_seq_loss.sampling.frequencies import (
+    decode_counts,
+    encode_counts,
+    read_counts,
+    require_classes,
+    without_zeros,
+)
+from sampled_seq_loss.sampling.mixing import EMPTY, join
+from sampled_seq_loss.sampling.samplers import (
+    Constants,
+    Draw,
+    SampleRequest,
+    StaticSampler,
+    UniformSampler,
+    check_static,
+    jitter,
+)
+
+
+@serializable
+class InBatchSampler:
+    """Takes the batch's own labels as negatives, with the log-Q correction.
+
+    Of n labels, a class with frequency `p` is among them with probability `1 - (1 - p) ** n`,
+    and that is its expected count: each class is a candidate once. If the batch has more labels
+    than the draw has places for them, a random part is taken.
+
+    Args:
+        counts: `[V]`, how often each class is a label, as for `UnigramSampler`.
+        share: The part of `num_sampled` that is for the batch's labels. Below 1, `base` fills the
+            rest, which reaches the classes that are never labels: mixed negative sampling.
+        base: A static sampler; by default `UniformSampler()`.
+
+    Attributes:
+        counts: As given, read-only.
+
+    >>> request = SampleRequest(num_sampled=3, vocab_size=4, labels=[2, 0], seed=[1, 2])
+    >>> ids, true_count, _ = InBatchSampler([5, 3, 1, 1])(request)
+    >>> ids.numpy().tolist(), true_count.numpy().round(2).tolist()
+    ([[2, 0, -1]], [0.19, 0.75])
+
+    References: Yi et al. 2019, "Sampling-Bias-Corrected Neural Modeling for Large Corpus Item
+    Recommendations"; Yang et al. 2020, "Mixed Negative Sampling for Learning Two-tower Neural
+    Networks in Recommendations".
+    """
+
+    def __init__(
+        self, counts: npt.ArrayLike, *, share: float = 1.0, base: StaticSampler | None = None
+    ) -> None:
+        require_number("share", share, "above 0 and at most 1", lambda x: 0 < x <= 1)
+        if share == 1 and base is not None:
+            raise ValueError(f"With `base`, `share` must be below 1. Received: {share!r}.")
+        self._base, self._share = check_static(base, UniformSampler()), float(share)
+        self.counts = read_counts(counts)
+        frequencies = without_zeros(self.counts)
+        self._constants = Constants(frequencies=frequencies / frequencies.sum())
+
+    def __call__(self, request: SampleRequest) -> Draw:
+        """Ids `[G, S]`, and the expected counts of the labels `[N]` and of the ids `[G, S]`."""
+        require_classes(self.counts, request.vocab_size)
+        labels, places = tf.cast(request.labels, tf.int32), request.num_sampled
+        if self._share < 1:
+            places = min(max(round(places * self._share), 1), places - 1)
+        chosen, taken = _pick_labels(request, labels, places)
+
+        rest = dataclasses.replace(request, num_sampled=request.num_sampled - places)
+        drawn = self._base(rest)[0] if rest.num_sampled else chosen[:, :0]
+        ids = join(chosen, drawn, labels[:0], labels[:0])[0]
+
+        def expected_count(ids: tf.Tensor) -> tf.Tensor:
+            frequencies = tf.gather(self._constants["frequencies"], ids)
+            chance = -tf.math.expm1(tf.math.xlog1py(tf.cast(taken, tf.float64), -frequencies))
+            if not rest.num_sampled:
+                return chance
+            return chance + (1 - chance) * self._base(dataclasses.replace(rest, labels=ids))[1]
+
+        return ids, expected_count(labels), expected_count(tf.maximum(ids, 0))
+
+    def get_config(self) -> dict[str, Any]:
+        """What a `.keras` file needs to make the sampler again."""
+        base = keras.saving.serialize_keras_object(self._base) if self._share < 1 else None
+        return {"counts": encode_counts(self.counts), "share": self._share, "base": base}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "InBatchSampler":
+        """The inverse of `get_config`."""
+        return cls(**decode_counts(config) | {"base": restore(config["base"])})
+
+
+def _pick_labels(request: SampleRequest, labels: tf.Tensor, places: int) -> tuple[Any, tf.Tensor]:
+    """`[G, places]` real labels, one from each of equal runs of them, and how many that is."""
+    real = tf.ones_like(labels) if request.real is None else tf.cast(request.real, tf.int32)
+    total = tf.reduce_sum(real)
+    taken, columns = tf.minimum(total, places), tf.range(places)
+    # A number for each run: one offset for all would fall into step with the time axis.
+    offsets = jitter(dataclasses.replace(request, seed=other_seed(request.seed)), places)
+    spacing = tf.cast(total, tf.float64) / tf.cast(tf.maximum(taken, 1), tf.float64)
+    borders = tf.round(tf.range(places + 1, dtype=tf.float64) * spacing)
+    numbers = tf.cast(borders[:-1] + offsets * (borders[1:] - borders[:-1]), tf.int32)
+    # One more entry, so that a batch without labels has something to search and gather.
+    found = count_below(tf.cumsum(tf.pad(real, [[0, 1]])), numbers + 1)
+    picked = tf.gather(tf.pad(labels, [[0, 1]]), tf.minimum(found, tf.size(labels)))
+    return tf.where(columns < taken, picked, EMPTY), taken

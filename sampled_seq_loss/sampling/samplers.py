@@ -1,0 +1,271 @@
+"""Samplers of negative classes, written in ordinary ops so that XLA compiles them."""
+
+import abc
+import dataclasses
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+from sampled_seq_loss.base.checks import require_number
+from sampled_seq_loss.base.indexing import count_below
+from sampled_seq_loss.base.keras_objects import serializable
+from sampled_seq_loss.base.seeds import uniform
+from sampled_seq_loss.sampling.frequencies import (
+    Floats,
+    decode_counts,
+    encode_counts,
+    read_counts,
+    require_classes,
+    without_zeros,
+)
+
+Draw = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SampleRequest:
+    """What a sampler is asked for. Later versions may add fields.
+
+    A sampler is any callable that takes a request and returns `(ids, true_expected_count,
+    sampled_expected_count)`, shaped `[G, S]`, `[N]` and `[G, S]`. A class's expected count is
+    the mean number of times that it appears among its group's S ids. The id -1 leaves a place
+    empty. Where a step has several labels, each of them counts as a token here.
+
+    Attributes:
+        num_sampled: S, an int.
+        vocab_size: V, an int.
+        labels: `[N]` int32, the packed tokens' labels.
+        seed: `[2]` int64, for `tf.random.stateless_*`.
+        num_groups: G, the number of independent draws; an int or a scalar tensor.
+        groups: `[N]` int32, the draw that each token uses.
+        streams: None, or under XLA `[G]` int32: each group's number if those of nothing but
+            padding are not counted. Indexing random numbers by it keeps padding out of a draw.
+        hidden: `[N, H]`, the tokens' hidden states.
+        real: `[N]` bool. All true, except under XLA, where padding stays among the tokens.
+        embeddings: The table, as given to the loss.
+        bias: The bias, as given to the loss.
+        training: A bool or a scalar tensor. If false, a sampler should learn nothing from the call.
+
+    >>> request = SampleRequest(num_sampled=4, vocab_size=8, labels=[5], seed=[1, 2])
+    >>> ids, true_count, sampled_count = UniformSampler()(request)
+    >>> ids.shape.as_list(), true_count.numpy().tolist()
+    ([1, 4], [0.5])
+    """
+
+    num_sampled: int
+    vocab_size: int
+    labels: Any
+    seed: Any
+    num_groups: Any = 1
+    groups: Any = None
+    streams: Any = None
+    hidden: Any = None
+    real: Any = None
+    embeddings: Any = None
+    bias: Any = None
+    training: Any = True
+
+
+def jitter(request: SampleRequest, width: int) -> tf.Tensor:
+    """`[G, width]` random numbers between 0 and 1, which padding does not change."""
+    numbers = uniform([request.num_groups, width], request.seed)
+    return numbers if request.streams is None else tf.gather(numbers, request.streams)
+
+
+class Constants:
+    """Arrays that become tensors once, so that neither a call nor a trace copies V numbers."""
+
+    def __init__(self, **arrays: Any) -> None:
+        self._arrays = arrays
+        self._tensors: dict[str, tf.Tensor] = {}
+
+    def __getitem__(self, name: str) -> tf.Tensor:
+        with tf.init_scope():
+            if tf.executing_eagerly():
+                if name not in self._tensors:
+                    self._tensors[name] = tf.constant(self._arrays[name])
+                return self._tensors[name]
+        return tf.constant(self._arrays[name])
+
+
+class StaticSampler(abc.ABC):
+    """Draws from a fixed distribution whose classes are ranked from likeliest to rarest.
+
+    A class that would be expected more than once is taken exactly once, since copies add
+    nothing, and the loss's removal of hits would bias them. The other draws are stratified: the
+    remaining mass is cut into equal parts, with one independent draw from each. So expected
+    counts are known exactly, and none is above 1.
+    """
+
+    def __call__(self, request: SampleRequest) -> Draw:
+        """Ids `[G, S]`, and the expected counts of the labels `[N]` and of the ids `[G, S]`."""
+        size, vocab_size = request.num_sampled, request.vocab_size
+        if not 0 < size < vocab_size:
+            raise ValueError(
+                f"`num_sampled` must be from 1 to V - 1, with V={vocab_size}. Received: {size}."
+            )
+        masses, tails = self._head(size, vocab_size)
+        columns, left = tf.range(size), np.arange(size, 0.0, -1)
+        certain = tf.reduce_min(tf.where(masses * left <= tails, columns, size - 1))
+        stratum = tf.gather(tails / left, certain)
+        beyond = (left - jitter(request, size)) * stratum
+        drawn = tf.clip_by_value(self._rank_at(beyond, vocab_size), certain, vocab_size - 1)
+        ids = self._id_of(tf.where(columns < certain, columns, drawn))
+
+        def expected_count(ids: tf.Tensor) -> tf.Tensor:
+            return tf.minimum(self._mass_of(ids) / stratum, 1.0)
+
+        return ids, expected_count(tf.cast(request.labels, tf.int32)), expected_count(ids)
+
+    def get_config(self) -> dict[str, Any]:
+        """What a `.keras` file needs to make the sampler again."""
+        return {}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        """The inverse of `get_config`."""
+        return cls(**config)
+
+    @abc.abstractmethod
+    def _head(self, size: int, vocab_size: int) -> tuple[Any, Any]:
+        """For each of the first `size` ranks: its mass, and that of it and all rarer ranks."""
+
+    @abc.abstractmethod
+    def _rank_at(self, beyond: tf.Tensor, vocab_size: int) -> tf.Tensor:
+        """The rank at the point that has the mass `beyond` after it."""
+
+    @abc.abstractmethod
+    def _mass_of(self, ids: tf.Tensor) -> tf.Tensor:
+        """The unnormalised probabilities of `ids`."""
+
+    def _id_of(self, ranks: tf.Tensor) -> tf.Tensor:
+        return ranks
+
+
+@serializable
+class LogUniformSampler(StaticSampler):
+    """Draws id `k` in proportion to `log(k + 2) - log(k + 1)`, as in Zipf's law.
+
+    The default, since it needs no counts. It suits ids sorted from most to least frequent; for
+    any other order use `UnigramSampler`.
+
+    >>> request = SampleRequest(num_sampled=100, vocab_size=40000, labels=[0, 9999], seed=[1, 2])
+    >>> LogUniformSampler()(request)[1].numpy().round(4).tolist()
+    [1.0, 0.0011]
+    """
+
+    def _head(self, size: int, vocab_size: int) -> tuple[Floats, Floats]:
+        places = np.arange(1.0, size + 1)
+        return np.log1p(1 / places), np.log((vocab_size + 1) / places)
+
+    def _rank_at(self, beyond: tf.Tensor, vocab_size: int) -> tf.Tensor:
+        return tf.cast(tf.exp(-beyond) * (vocab_size + 1) - 1, tf.int32)
+
+    def _mass_of(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.math.log1p(1 / (tf.cast(ids, tf.float64) + 1))
+
+
+@serializable
+class UniformSampler(StaticSampler):
+    """Draws every class equally often. For classes that are about equally frequent.
+
+    >>> request = SampleRequest(num_sampled=100, vocab_size=40000, labels=[0, 9999], seed=[1, 2])
+    >>> UniformSampler()(request)[1].numpy().tolist()
+    [0.0025, 0.0025]
+    """
+
+    def _head(self, size: int, vocab_size: int) -> tuple[Floats, Floats]:
+        return np.ones(size), vocab_size - np.arange(size, dtype=np.float64)
+
+    def _rank_at(self, beyond: tf.Tensor, vocab_size: int) -> tf.Tensor:
+        return tf.cast(vocab_size - beyond, tf.int32)
+
+    def _mass_of(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.ones_like(ids, tf.float64)
+
+
+class SortedSampler(StaticSampler):
+    """Draws from any distribution, given three `[V]` tensors."""
+
+    @abc.abstractmethod
+    def _tensor(self, name: str) -> tf.Tensor:
+        """The `"ids"` by rank, the `"masses"` by id, or the `"tails"`.
+
+        Those are summed from the rare end, so that a large mass cannot swallow a small one.
+        """
+
+    def _head(self, size: int, vocab_size: int) -> tuple[Any, Any]:
+        ranks = tf.range(size)
+        tails = tf.gather(self._tensor("tails"), vocab_size - 1 - ranks)
+        return self._mass_of(self._id_of(ranks)), tails
+
+    def _rank_at(self, beyond: tf.Tensor, vocab_size: int) -> tf.Tensor:
+        return vocab_size - 1 - count_below(self._tensor("tails"), beyond)
+
+    def _mass_of(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.gather(self._tensor("masses"), ids)
+
+    def _id_of(self, ranks: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.gather(self._tensor("ids"), ranks), tf.int32)
+
+
+@serializable
+class UnigramSampler(SortedSampler):
+    """Draws each class in proportion to `count ** power`. Ids may be in any order.
+
+    Build it once, outside the training step: construction sorts the counts.
+
+    Args:
+        counts: `[V]`, how often each class is a label. A zero is read as half of the smallest
+            positive count, and at most 0.5. The exact softmax includes that class, so it must
+            be drawn now and then for the model to learn that it is rare.
+        power: Below 1 it flattens the distribution, so that rare classes are drawn more often.
+            0.75 is the value from word2vec.
+
+    Attributes:
+        counts: As given, read-only.
+
+    >>> sampler = UnigramSampler([1, 90, 2, 1], power=1.0)
+    >>> request = SampleRequest(num_sampled=2, vocab_size=4, labels=[0, 1, 2], seed=[1, 2])
+    >>> sampler(request)[1].numpy().round(4).tolist()
+    [0.25, 1.0, 0.5]
+    """
+
+    def __init__(self, counts: npt.ArrayLike, power: float = 0.75) -> None:
+        require_number("power", power, "from 0 on", lambda x: x >= 0)
+        self.counts, self._power = read_counts(counts), float(power)
+        frequencies = without_zeros(self.counts)
+        masses = (frequencies / frequencies.max()) ** power
+        if masses.min() < np.finfo(np.float32).tiny:
+            raise ValueError(
+                "`counts ** power` must span less than 38 orders of magnitude. Received: counts "
+                f"from {frequencies.min()} to {frequencies.max()} with power={power}."
+            )
+        ids = np.argsort(-masses, kind="stable").astype(np.int32)
+        self._constants = Constants(ids=ids, masses=masses, tails=np.cumsum(masses[ids[::-1]]))
+
+    def get_config(self) -> dict[str, Any]:
+        return {"counts": encode_counts(self.counts), "power": self._power}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "UnigramSampler":
+        return cls(**decode_counts(config))
+
+    def _tensor(self, name: str) -> tf.Tensor:
+        return self._constants[name]
+
+    def _head(self, size: int, vocab_size: int) -> tuple[Any, Any]:
+        require_classes(self.counts, vocab_size)
+        return super()._head(size, vocab_size)
+
+
+def check_static(base: Any, default: StaticSampler) -> StaticSampler:
+    """The static sampler that another one mixes in."""
+    if base is not None and not isinstance(base, StaticSampler):
+        raise TypeError(
+            "`base` must be a LogUniformSampler, UniformSampler or UnigramSampler object. "
+            f"Received: {base!r}."
+        )
+    return default if base is None else base

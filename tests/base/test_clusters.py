@@ -1,0 +1,25 @@
+"""Strategies whose tasks talk over gRPC, here on the loopback interface."""
+
+import os
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import slow
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's socket counters")
+@pytest.mark.parametrize("program", [slow("workers"), "servers"])
+def test_the_update_is_that_of_one_device_and_only_rows_travel(program):
+    result = subprocess.run(
+        [sys.executable, ROOT / "tests/cluster_tasks.py", program],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "examples")])},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert result.returncode == 0 and "passed" in result.stdout, result.stderr
