@@ -29,7 +29,7 @@ from sampled_seq_loss.projection.table import read_table
 from sampled_seq_loss.sampling.bias import UnigramBias
 from sampled_seq_loss.sampling.in_batch import InBatchSampler
 from sampled_seq_loss.sampling.samplers import SampleRequest, UnigramSampler
-from sampled_seq_loss.sampling.weighted_ids import require_classes
+from sampled_seq_loss.sampling.frequencies import require_classes
 
 # The layer's attributes that are arguments of `sampled_softmax_loss`.
 _LOSS_OPTIONS = (
