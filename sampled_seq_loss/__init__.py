@@ -3,14 +3,15 @@
 from sampled_seq_loss import compat
 from sampled_seq_loss.base.merging import merge_rows
 from sampled_seq_loss.diagnostics.finite import check_finite
-from sampled_seq_loss.diagnostics.report import sampling_report
+from sampled_seq_loss.diagnostics.report import SamplingReport, sampling_report
 from sampled_seq_loss.losses.ctc import ctc_loss
+from sampled_seq_loss.losses.full import full_softmax_loss, token_log_probs
 from sampled_seq_loss.losses.masked_softmax import (
     masked_cross_entropy,
     masked_log_softmax,
     masked_softmax,
 )
-from sampled_seq_loss.losses.sampled import full_softmax_loss, sampled_softmax_loss, token_log_probs
+from sampled_seq_loss.losses.sampled import sampled_softmax_loss
 from sampled_seq_loss.models.head import SampledSoftmax
 from sampled_seq_loss.models.model import SequenceModel
 from sampled_seq_loss.models.perplexity import Perplexity
@@ -21,19 +22,16 @@ from sampled_seq_loss.sampling.counting import count_labels
 from sampled_seq_loss.sampling.in_batch import InBatchSampler
 from sampled_seq_loss.sampling.learned import LearnedUnigramSampler
 from sampled_seq_loss.sampling.partition import partition_corpus
-from sampled_seq_loss.sampling.samplers import (
-    LogUniformSampler,
-    SampleRequest,
-    UniformSampler,
-    UnigramSampler,
-)
-from sampled_seq_loss.search.decoding import decode
+from sampled_seq_loss.sampling.request import Sampler, SampleRequest
+from sampled_seq_loss.sampling.samplers import LogUniformSampler, UniformSampler, UnigramSampler
+from sampled_seq_loss.search.decoding import Decoded, decode
 from sampled_seq_loss.search.ranks import label_ranks
-from sampled_seq_loss.search.top_classes import top_k
+from sampled_seq_loss.search.top_classes import TopK, top_k
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
+    "Decoded",
     "InBatchSampler",
     "LearnedUnigramSampler",
     "LogUniformSampler",
@@ -42,7 +40,10 @@ __all__ = [
     "RowLossScaleOptimizer",
     "SampleRequest",
     "SampledSoftmax",
+    "Sampler",
+    "SamplingReport",
     "SequenceModel",
+    "TopK",
     "UniformSampler",
     "UnigramBias",
     "UnigramSampler",

@@ -1,13 +1,20 @@
 """Hand-written gradients, and those around loops."""
 
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
+from sampled_seq_loss.base.private_apis import keep_alive_with_graph
+from sampled_seq_loss.base.types import Gradient
 
-def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+Tensors: TypeAlias = tf.Tensor | Sequence[tf.Tensor]
+# Some results, and the function from their gradients to those of the inputs.
+WithBackward: TypeAlias = tuple[Tensors, Callable[..., Tensors]]
+
+
+def custom_gradient(function: Callable[..., WithBackward]) -> Callable[..., tf.Tensor]:
     """`tf.custom_gradient` that lets a traced function, and the tables that it uses, be freed.
 
     TensorFlow keeps each traced gradient for good, and with it the graph of the tensors that it
@@ -15,19 +22,18 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @tf.custom_gradient
-    def run(*inputs: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
+    def run(*inputs: tf.Tensor) -> WithBackward:
         outputs, backward = function(*inputs)
         if tf.executing_eagerly():
             return outputs, backward
-        graph = tf.compat.v1.get_default_graph()
-        graph.kept_gradients = [*getattr(graph, "kept_gradients", []), backward]
+        keep_alive_with_graph(backward)
         weak = weakref.proxy(backward)
         return outputs, lambda *upstream: weak(*upstream)
 
     return run
 
 
-def opaque_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+def opaque_gradient(function: Callable[..., WithBackward]) -> Callable[..., tf.Tensor]:
     """`tf.custom_gradient`, with the inside of `function` and of its gradient hidden from tapes.
 
     A tape that reaches a loop keeps every iteration's values. `function` must also stop the
@@ -36,10 +42,10 @@ def opaque_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @custom_gradient
-    def run(*inputs: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
+    def run(*inputs: tf.Tensor) -> WithBackward:
         outputs, backward = function(*_hide(inputs))
 
-        def guarded_backward(*upstream: Any) -> Any:
+        def guarded_backward(*upstream: Gradient) -> Tensors:
             dense = [tf.convert_to_tensor(gradient) for gradient in upstream]
             return _last_derivative(*backward(*_hide(dense)), sources=[*inputs, *dense])
 
@@ -48,14 +54,14 @@ def opaque_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _hide(tensors: Any) -> list[tf.Tensor]:
+def _hide(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     return [tf.stop_gradient(tensor) for tensor in tensors]
 
 
-def _last_derivative(*gradients: tf.Tensor, sources: list[tf.Tensor]) -> Any:
+def _last_derivative(*gradients: tf.Tensor, sources: list[tf.Tensor]) -> Tensors:
     @custom_gradient
-    def guard(*tensors: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
-        def backward(*_: tf.Tensor) -> Any:
+    def guard(*tensors: tf.Tensor) -> WithBackward:
+        def backward(*_: tf.Tensor) -> Tensors:
             raise NotImplementedError(
                 "The exact loss, and the sampled loss under XLA, have no second derivative and "
                 "no forward mode."

@@ -1,9 +1,12 @@
 """What the library's Keras objects have in common."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import keras
 
+from sampled_seq_loss.base.types import Config
+
+_Object = TypeVar("_Object")
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -12,7 +15,7 @@ def serializable(cls: _Class) -> _Class:
     return keras.saving.register_keras_serializable("sampled_seq_loss")(cls)
 
 
-def restore(value: Any) -> Any:
+def restore(value: Config | _Object) -> _Object:
     """The object that a config describes; an object that is already whole stays as it is."""
     return keras.saving.deserialize_keras_object(value) if isinstance(value, dict) else value
 

@@ -1,16 +1,15 @@
 """Gradients in the form that Keras's optimisers need for the update of one large, dense batch."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.indexing import distinct
-from sampled_seq_loss.base.private_apis import in_xla
 from sampled_seq_loss.base.replicas import count_replicas, replica_id, sum_over_replicas
+from sampled_seq_loss.base.runtime import Runtime, current_runtime
+from sampled_seq_loss.base.types import Gradient, Structure
 
 
-def merge_rows(gradients: Any, *, across_replicas: bool = True) -> Any:
+def merge_rows(gradients: Structure, *, across_replicas: bool = True) -> Structure:
     """Sums the repeated rows of every `tf.IndexedSlices` in `gradients`.
 
     Keras's Adam, Adagrad and clipping square each copy of a row on its own, and so make a
@@ -28,19 +27,21 @@ def merge_rows(gradients: Any, *, across_replicas: bool = True) -> Any:
         The same structure. Dense gradients and `None` are unchanged. Under XLA sizes are static,
         so the freed entries stay behind as rows of zeros.
 
-    >>> slices = tf.IndexedSlices(tf.constant([[1.0], [2.0], [4.0]]), tf.constant([7, 3, 7]))
-    >>> merged = merge_rows(slices)
-    >>> merged.indices.numpy().tolist(), merged.values.numpy().tolist()
-    ([7, 3], [[5.0], [2.0]])
+    Examples:
+        >>> slices = tf.IndexedSlices(tf.constant([[1.0], [2.0], [4.0]]), tf.constant([7, 3, 7]))
+        >>> merged = merge_rows(slices)
+        >>> merged.indices.numpy().tolist(), merged.values.numpy().tolist()
+        ([7, 3], [[5.0], [2.0]])
     """
-    sparse = [_merge(x) for x in tf.nest.flatten(gradients) if is_sparse(x)]
-    if across_replicas and count_replicas() > 1 and not in_xla():
-        sparse = [_merge(_own_rows(gradient)) for gradient in sum_over_replicas(sparse)]
+    runtime = current_runtime()
+    sparse = [_merge(x, runtime) for x in tf.nest.flatten(gradients) if is_sparse(x)]
+    if across_replicas and count_replicas() > 1 and not runtime.compiled:
+        sparse = [_merge(_own_rows(gradient), runtime) for gradient in sum_over_replicas(sparse)]
     merged = iter(sparse)
     return tf.nest.map_structure(lambda x: next(merged) if is_sparse(x) else x, gradients)
 
 
-def whole_gradients(gradients: list[Any]) -> list[Any]:
+def whole_gradients(gradients: list[Gradient]) -> list[Gradient]:
     """The sum of all replicas' gradients, with each row once."""
     own = merge_rows(gradients, across_replicas=False)
     if count_replicas() == 1:
@@ -48,7 +49,7 @@ def whole_gradients(gradients: list[Any]) -> list[Any]:
     return merge_rows(sum_over_replicas(own), across_replicas=False)
 
 
-def merge_on_first_replica(gradients: list[Any]) -> list[Any]:
+def merge_on_first_replica(gradients: list[Gradient]) -> list[Gradient]:
     """The whole batch's gradients on the first replica, and zeros on the others.
 
     Keras clips, and looks for an overflow, before it sums over the replicas.
@@ -60,19 +61,22 @@ def merge_on_first_replica(gradients: list[Any]) -> list[Any]:
     return map_values(lambda x: tf.where(tf.equal(replica_id(), 0), x, x - x), whole)
 
 
-def is_sparse(gradient: Any) -> bool:
+def is_sparse(gradient: object) -> bool:
+    """Whether `gradient` lists rows."""
     return isinstance(gradient, tf.IndexedSlices)
 
 
-def values_of(gradient: Any) -> tf.Tensor:
+def values_of(gradient: Gradient) -> tf.Tensor:
     """The numbers in a dense or sparse gradient."""
     return gradient.values if is_sparse(gradient) else gradient
 
 
-def map_values(function: Callable[[tf.Tensor], tf.Tensor], gradients: list[Any]) -> list[Any]:
+def map_values(
+    function: Callable[[tf.Tensor], tf.Tensor], gradients: list[Gradient]
+) -> list[Gradient]:
     """Applies `function` to the numbers in each gradient. Sparse ones stay so, and so does None."""
 
-    def apply(gradient: Any) -> Any:
+    def apply(gradient: Gradient) -> Gradient:
         if not is_sparse(gradient):
             return function(gradient)
         return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
@@ -80,8 +84,8 @@ def map_values(function: Callable[[tf.Tensor], tf.Tensor], gradients: list[Any])
     return [None if gradient is None else apply(gradient) for gradient in gradients]
 
 
-def _merge(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
-    rows, positions = distinct(gradient.indices)
+def _merge(gradient: tf.IndexedSlices, runtime: Runtime) -> tf.IndexedSlices:
+    rows, positions = runtime.distinct(gradient.indices)
     values = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
     return tf.IndexedSlices(values, rows, gradient.dense_shape)
 

@@ -1,7 +1,11 @@
-"""Every use of a private TensorFlow or Keras API. Each has a test that fails if it moves."""
+"""Every use of a private TensorFlow or Keras API, and every patch of one of their objects.
 
-from collections.abc import Iterator
-from typing import Any
+Each has a test that fails if what it relies on moves.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import keras
 import tensorflow as tf
@@ -10,9 +14,11 @@ from tensorflow.python.distribute.distribute_lib import get_update_replica_id
 from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
 from tensorflow.python.ops.variables import PartitionedVariable
 
+from sampled_seq_loss.base.types import Gradient, Nested, Structure, Variable
+
 
 def in_xla() -> bool:
-    """Whether the code being traced will be compiled by XLA."""
+    """Whether the code being traced will be compiled by XLA. Only `current_runtime` asks."""
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
@@ -21,18 +27,24 @@ def in_update() -> bool:
     return get_update_replica_id() is not None
 
 
-def keras_mask(tensor: Any) -> Any:
+def keep_alive_with_graph(value: object) -> None:
+    """Keeps `value` for as long as the graph that is being traced."""
+    graph = tf.compat.v1.get_default_graph()
+    graph.kept_alive = [*getattr(graph, "kept_alive", []), value]
+
+
+def keras_mask(tensor: object) -> tf.Tensor | None:
     """The mask that a Keras layer attached to its output, or None."""
     return getattr(tensor, "_keras_mask", None)
 
 
-def set_keras_mask(tensor: Any, mask: Any) -> None:
+def set_keras_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> None:
     """Attaches `mask` as a Keras layer would, unless it is None."""
     if mask is not None:
         tensor._keras_mask = mask
 
 
-def is_keras_softmax(tensor: Any) -> bool:
+def is_keras_softmax(tensor: object) -> bool:
     """Whether `tensor` comes straight from a Keras softmax or sigmoid."""
     return hasattr(tensor, "_keras_logits")
 
@@ -42,8 +54,13 @@ def lower_is_better(metric: keras.Metric) -> None:
     metric._direction = "down"
 
 
+def rename_metric(metric: keras.Metric, name: str) -> None:
+    """Changes the key under which `metric` is logged."""
+    metric.name = name
+
+
 def as_compiled(metrics: list[keras.Metric]) -> list[keras.Metric]:
-    """`metrics` in the container where those callbacks look for them."""
+    """`metrics` in the container where the callbacks that monitor them look."""
     if not metrics:
         return []
     container = CompileMetrics(metrics, None)
@@ -51,7 +68,7 @@ def as_compiled(metrics: list[keras.Metric]) -> list[keras.Metric]:
     return [container]
 
 
-def unwrap_variable(value: Any) -> Any:
+def unwrap_variable(value: Structure | keras.Variable) -> Structure | tf.Variable:
     """The `tf.Variable` behind a `keras.Variable`; anything else unchanged."""
     if not isinstance(value, keras.Variable):
         return value
@@ -60,7 +77,7 @@ def unwrap_variable(value: Any) -> Any:
     return stored if stored is not None and stored.dtype.name != value.dtype else value.value
 
 
-def shards_of(value: Any) -> list[Any]:
+def shards_of(value: object) -> list[object]:
     """The parts of a sharded or partitioned variable; anything else as its only part."""
     return list(value) if isinstance(value, ShardedVariableMixin | PartitionedVariable) else [value]
 
@@ -76,15 +93,56 @@ def layers_of(layer: keras.Layer) -> list[keras.Layer]:
     return list({id(found): found for found in walk(layer)}.values())
 
 
+def set_untracked(layer: keras.Layer, name: str, value: object) -> None:
+    """Sets an attribute whose variables Keras does not count among those of `layer`."""
+    object.__setattr__(layer, name, value)
+
+
+def pass_masks_on(body: keras.Layer) -> None:
+    """In Keras 3.16 these layers compute their output's mask, but a flag has it thrown away."""
+    kinds = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
+    for layer in layers_of(body):
+        if isinstance(layer, kinds):
+            layer.supports_masking = True
+
+
+@contextlib.contextmanager
+def observing_calls(
+    layers: Sequence[keras.Layer], observe: Callable[[keras.Layer, object], None]
+) -> Iterator[None]:
+    """Shows `observe` each result of the layers' `call`, except where that is patched already."""
+
+    def observed(
+        layer: keras.Layer, call: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
+        result = call(*args, **kwargs)
+        observe(layer, result)
+        return result
+
+    unpatched = [layer for layer in layers if "call" not in vars(layer)]
+    for layer in unpatched:
+        wrapper = functools.partial(observed, layer, layer.call)
+        vars(layer)["call"] = functools.update_wrapper(wrapper, layer.call)
+    try:
+        yield
+    finally:
+        for layer in unpatched:
+            del vars(layer)["call"]
+
+
 class ModelHooks:
     """Replaces two private parts of `keras.Model`. Needs `_build_for` and `_serving_signature`."""
 
     @property
-    def _default_save_signature(self: Any) -> Any:
+    def _default_save_signature(self: keras.Model) -> Callable[[Nested], tf.Tensor]:
         """Every SavedModel traces this. Keras's own takes a subclassed model's ids for floats."""
         return tf.function(lambda inputs: self(inputs), input_signature=self._serving_signature())
 
-    def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
+    def _maybe_symbolic_build(
+        self: keras.Model,
+        iterator: Iterable[tuple[Iterator[Nested], ...]] | None = None,
+        data_batch: Nested = None,
+    ) -> None:
         """Keras averages the replicas' first batches: not with unequal lengths, or workers."""
         if self._distribute_strategy is None:
             return
@@ -99,28 +157,35 @@ class ModelHooks:
 
 
 class OptimizerHooks:
-    """Replaces private parts of an optimiser's `apply`. Needs `_check_gradients`, `_prepare`."""
+    """Replaces private parts of an optimiser's `apply`. Needs `_check_gradients`, `_prepare`.
 
-    def _backend_apply_gradients(self: Any, grads: Any, trainable_variables: Any) -> None:
+    Every method here overrides one of Keras's, and a test holds it to that.
+    """
+
+    def _backend_apply_gradients(
+        self: keras.Optimizer, grads: list[Gradient], trainable_variables: list[Variable]
+    ) -> None:
         self._check_gradients(grads, trainable_variables)
-        keras.optimizers.Optimizer._backend_apply_gradients(self, grads, trainable_variables)
+        keras.Optimizer._backend_apply_gradients(self, grads, trainable_variables)
 
-    def _clip_gradients(self: Any, grads: list[Any]) -> list[Any]:
+    def _clip_gradients(self: keras.Optimizer, grads: list[Gradient]) -> list[Gradient]:
         """Keras clips each replica's share, repeated rows and all, and may make it dense."""
         return self._prepare(grads)
 
-    def _all_reduce_sum_gradients(self, grads_and_vars: Any) -> Any:
+    def _all_reduce_sum_gradients(self, grads_and_vars: Structure) -> Structure:
         """`_prepare` has summed them."""
         return grads_and_vars
 
-    def _apply_weight_decay(self, variables: Any) -> None:
+    def _apply_weight_decay(self, variables: list[Variable]) -> None:
         """Keras rewrites every row, so `update_step` takes this over."""
 
-    def _place(self: Any, variable: Any) -> int:
-        """The position in `build` of a variable, or of the one that it is a replica's copy of."""
-        return self._get_variable_index(variable)
 
-    def _decays(self: Any, variable: Any) -> bool:
-        """Whether there is weight decay, and `exclude_from_weight_decay` left it to `variable`."""
-        original = self._trainable_variables[self._place(variable)]
-        return bool(self.weight_decay) and self._use_weight_decay(original)
+def variable_index(optimizer: keras.Optimizer, variable: Variable) -> int:
+    """The position in `build` of a variable, or of the one that it is a replica's copy of."""
+    return optimizer._get_variable_index(variable)
+
+
+def has_weight_decay(optimizer: keras.Optimizer, variable: Variable) -> bool:
+    """Whether there is weight decay, and `exclude_from_weight_decay` left it to `variable`."""
+    original = optimizer._trainable_variables[variable_index(optimizer, variable)]
+    return bool(optimizer.weight_decay) and optimizer._use_weight_decay(original)

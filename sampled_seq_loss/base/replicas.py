@@ -1,11 +1,12 @@
 """Sums across the replicas of a `tf.distribute` strategy. Without one, nothing changes."""
 
 from collections.abc import Callable
-from typing import Any
 
+import keras
 import tensorflow as tf
 
 from sampled_seq_loss.base.private_apis import in_update
+from sampled_seq_loss.base.types import Size, Structure
 
 
 def count_replicas() -> int:
@@ -14,13 +15,13 @@ def count_replicas() -> int:
     return 1 if context is None else context.num_replicas_in_sync
 
 
-def replica_id() -> Any:
+def replica_id() -> Size:
     """The calling replica's number, an int or a scalar tensor."""
     context = tf.distribute.get_replica_context()
     return 0 if context is None else context.replica_id_in_sync_group
 
 
-def local_copy(variable: Any) -> Any:
+def local_copy(variable: tf.Variable) -> tf.Variable:
     """The calling replica's copy of a mirrored variable, whose own gather reads all its rows."""
     kinds = tf.Variable, tf.distribute.DistributedValues
     if not (tf.distribute.has_strategy() and all(isinstance(variable, kind) for kind in kinds)):
@@ -31,7 +32,7 @@ def local_copy(variable: Any) -> Any:
     return next((copy for copy in copies if copy.handle is variable.handle), variable)
 
 
-def sum_over_replicas(values: Any) -> Any:
+def sum_over_replicas(values: Structure) -> Structure:
     """The sum of each tensor in a structure. `None` stays, and sparse rows are concatenated."""
     present = [value for value in tf.nest.flatten(values) if value is not None]
     if count_replicas() == 1 or not present:
@@ -40,17 +41,19 @@ def sum_over_replicas(values: Any) -> Any:
     return tf.nest.map_structure(lambda value: None if value is None else next(sums), values)
 
 
-def share_of_replica(size: tf.Tensor) -> Any:
+def share_of_replica(size: tf.Tensor) -> float | tf.Tensor:
     """The factor that turns a replica's mean over `size` into its part of the mean over all."""
     if count_replicas() == 1:
         return 1.0
     return tf.math.divide_no_nan(size, sum_over_replicas(size))
 
 
-def call_unless(condition: tf.Tensor, function: Callable[[Any], None], argument: Any) -> None:
+def call_unless(
+    condition: tf.Tensor, function: Callable[[Structure], None], argument: Structure
+) -> None:
     """Calls `function` unless `condition` holds on any replica, in a branch that all share."""
 
-    def decide(strategy: tf.distribute.Strategy, flag: Any, argument: Any) -> None:
+    def decide(strategy: tf.distribute.Strategy, flag: tf.Tensor, argument: Structure) -> None:
         def call() -> None:
             strategy.extended.call_for_each_replica(function, args=(argument,))
 
@@ -60,7 +63,7 @@ def call_unless(condition: tf.Tensor, function: Callable[[Any], None], argument:
     tf.distribute.get_replica_context().merge_call(decide, args=(flag, argument))
 
 
-def logs_of_all_replicas(metrics: list[Any]) -> dict[str, tf.Tensor]:
+def logs_of_all_replicas(metrics: list[keras.Metric]) -> dict[str, tf.Tensor]:
     """The results of Keras metrics, for a step to return. Keras would average local results."""
 
     def read(strategy: tf.distribute.Strategy) -> dict[str, tf.Tensor]:

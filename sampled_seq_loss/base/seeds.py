@@ -1,18 +1,19 @@
 """Random numbers that are the same with and without XLA."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import as_tensor, is_integer
 from sampled_seq_loss.base.replicas import replica_id
+from sampled_seq_loss.base.types import SeedLike, Size, TensorLike
 
 # Odd and large, so that replicas with neighbouring seeds do not meet.
 _REPLICA_STRIDE = 0x9E3779B97F4A7C15 - 2**64
 
 
-def next_seed(seed: Any) -> tf.Tensor:
+def next_seed(seed: SeedLike | None) -> tf.Tensor:
     """The `[2]` int64 seed of this call on this replica."""
     if seed is None or is_integer(seed):
         op_seed = None if seed is None else int(seed)
@@ -29,13 +30,13 @@ def next_seed(seed: Any) -> tf.Tensor:
     return tf.cast(pair, tf.int64) + tf.cast(replica_id(), tf.int64) * _REPLICA_STRIDE
 
 
-def other_seed(seed: Any, number: Any = 1) -> tf.Tensor:
+def other_seed(seed: TensorLike, number: Size = 1) -> tf.Tensor:
     """For each `number` above 0, a seed independent of `seed` and of any replica's."""
     stride = tf.constant([_REPLICA_STRIDE, 0], tf.int64)
     return tf.cast(seed, tf.int64) + tf.cast(number, tf.int64) * stride
 
 
-def uniform(shape: Any, seed: tf.Tensor) -> tf.Tensor:
+def uniform(shape: Sequence[Size] | tf.Tensor, seed: TensorLike) -> tf.Tensor:
     """Float64 numbers strictly between 0 and 1."""
     # Philox gives the same bits under XLA, but XLA makes other floats from them.
     key_and_counter = tf.bitcast(tf.cast(seed, tf.int64), tf.uint64)

@@ -1,18 +1,16 @@
-"""`max_tokens`: which positions XLA packs, and what happens to a batch with too many tokens."""
-
-from collections.abc import Callable
-from typing import Any
+"""`max_tokens`: which positions are packed, and what happens to a batch with too many tokens."""
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import refuse, require_positive_int
+from sampled_seq_loss.base.checks import require_positive_int
+from sampled_seq_loss.base.guards import fail_if
+from sampled_seq_loss.base.runtime import Runtime
+from sampled_seq_loss.base.types import Flag, Size
 
-# The key under which a compiled Keras step logs its number of tokens past the budget.
-SURPLUS = "surplus_tokens"
-_RULE = "A batch must have at most `max_tokens`={} real tokens."
+BUDGET_RULE = "A batch must have at most `max_tokens`={} real tokens."
 
 
-def check_max_tokens(max_tokens: Any) -> None:
+def check_max_tokens(max_tokens: int | None) -> None:
     """Requires None, or an int that TensorFlow's sizes can hold."""
     if max_tokens is None:
         return
@@ -21,20 +19,34 @@ def check_max_tokens(max_tokens: Any) -> None:
         raise ValueError(f"`max_tokens` must be at most {tf.int32.max}. Received: {max_tokens}.")
 
 
-def refuse_surplus(real: tf.Tensor, max_tokens: int) -> tf.Tensor:
-    """Refuses the real tokens of `[B, T]` that come after the first `max_tokens`."""
+def within_budget(
+    real: tf.Tensor, max_tokens: int | None
+) -> tuple[tf.Tensor, Flag, tf.Tensor | None]:
+    """The first `max_tokens` real tokens of `[B, T]`; the later ones, which fail; their number."""
+    if max_tokens is None:
+        return real, False, None
     ones = tf.cast(real, tf.int32)
     numbers = tf.reshape(tf.cumsum(tf.reshape(ones, [-1])), tf.shape(real))
-    return refuse(
+    too_many = fail_if(
         real & (numbers > int(max_tokens)),
-        _RULE.format(max_tokens) + " Received: {count}, too many from row {row}, step {step} on.",
+        BUDGET_RULE.format(max_tokens)
+        + " Received: {count}, too many from row {row}, step {step} on.",
         count=tf.reduce_sum(ones),
     )
+    return real & ~too_many, too_many, tf.math.count_nonzero(too_many)
 
 
-def static_places(real: tf.Tensor, max_tokens: int | None) -> tf.Tensor:
-    """`[N, 2]` ascending places in `[B, T]`: the real ones, and the first padding up to N."""
-    positions, num_steps = tf.range(tf.size(real)), tf.shape(real)[1]
+def choose_places(
+    real: tf.Tensor, num_steps: Size, max_tokens: int | None, runtime: Runtime
+) -> tf.Tensor:
+    """`[N, 2]` ascending places in `[B, T]`: the real ones, all in the first `num_steps` steps.
+
+    Under XLA N is static, so the first places of padding fill them up.
+    """
+    if not runtime.compiled:
+        return tf.cast(tf.where(real), tf.int32)
+    real = real[:, :num_steps]
+    positions, width = tf.range(tf.size(real)), tf.shape(real)[1]
     if max_tokens is not None:
         size = tf.minimum(int(max_tokens), tf.size(real))
         is_real = tf.reshape(tf.cast(real, tf.int32), [-1])
@@ -42,18 +54,4 @@ def static_places(real: tf.Tensor, max_tokens: int | None) -> tf.Tensor:
         fillers, room = positions + 1 - reals, size - tf.reduce_sum(is_real)
         numbers = tf.where((is_real > 0) | (fillers <= room), reals + tf.minimum(fillers, room), 0)
         positions = tf.scatter_nd(numbers[:, None], positions, [size + 1])[1:]
-    return tf.stack([positions // num_steps, positions % num_steps], 1)
-
-
-class RaiseOnSurplus:
-    """Wraps a Keras step function. XLA cannot raise an error, so this does once it has returned."""
-
-    def __init__(self, function: Callable[..., dict[str, Any]], max_tokens: int) -> None:
-        self.function, self.max_tokens = function, max_tokens
-
-    def __call__(self, *args: Any) -> dict[str, Any]:
-        logs = dict(self.function(*args))
-        if surplus := int(logs.pop(SURPLUS, 0)):
-            message = f"{_RULE.format(self.max_tokens)} Received: {self.max_tokens + surplus}."
-            raise tf.errors.InvalidArgumentError(None, None, message)
-        return logs
+    return tf.stack([positions // width, positions % width], 1)

@@ -1,39 +1,51 @@
 """Arguments that hold a set of ids for the batch, or one for each of its rows."""
 
 import dataclasses
-from typing import Any
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import as_tensor, as_whole_numbers, refuse, require_size, size_of
-from sampled_seq_loss.base.indexing import count_below
+from sampled_seq_loss.base.checks import as_tensor, as_whole_numbers
+from sampled_seq_loss.base.guards import fail_if, require_size
+from sampled_seq_loss.base.runtime import Runtime
+from sampled_seq_loss.base.tensors import EMPTY, size_of
+from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, Size
 from sampled_seq_loss.batch.padding import is_ignored
 from sampled_seq_loss.batch.sequences import is_ragged, to_grid
-from sampled_seq_loss.sampling.mixing import EMPTY
+from sampled_seq_loss.batch.tokens import Tokens
 
 
 @dataclasses.dataclass(frozen=True)
 class IdSets:
-    """R sets, in one flat list."""
+    """R sets, in one flat list: one for the batch, or one for each of its rows."""
 
-    ids: tf.Tensor  # int32; -1 for padding
+    ids: tf.Tensor  # int32; EMPTY for padding
     sets: tf.Tensor  # Each id's set, ascending.
-    count: Any  # R
-    per_row: bool
-    of_token: tf.Tensor  # [N], or [1] if there is one set for the batch
-    bad: tf.Tensor  # Like `of_token`: whose set is invalid.
-    given: Any
+    count: Size  # R
+    bad: tf.Tensor  # [R], which sets are invalid
+    given: DenseOrRagged
+
+    @property
+    def per_row(self) -> bool:
+        return self.given.shape.rank == 2
+
+    def of_rows(self, rows: tf.Tensor) -> tf.Tensor:
+        """The set of each of the `[N]` rows of the batch, or `[1]` if they share one."""
+        return rows if self.per_row else tf.zeros([1], tf.int32)
+
+    def bad_rows(self, rows: tf.Tensor) -> tf.Tensor:
+        """Whether the set of each of `rows` is invalid, shaped as by `of_rows`."""
+        return tf.gather(self.bad, self.of_rows(rows))
 
     def grid(self) -> tf.Tensor:
-        """The `[R, K]` ids, filled up with -1."""
+        """The `[R, K]` ids, filled up with EMPTY."""
         if is_ragged(self.given):
             return to_grid(self.given.with_values(self.ids + 1))[0] - 1
         return tf.reshape(self.ids, [self.count, size_of(self.given, -1)])
 
 
-def as_rows(name: str, value: Any) -> Any:
+def as_rows(name: str, given: RaggedLike) -> DenseOrRagged:
     """`[B, J, K]` as `[B, J * K]`: a table looked up with `[B, T]` source ids has that shape."""
-    value = as_tensor(name, value, ragged=True)
+    value = as_tensor(name, given, ragged=True)
     if value.shape.rank in (1, 2):
         return value
     if value.shape.rank != 3:
@@ -47,31 +59,24 @@ def as_rows(name: str, value: Any) -> Any:
 
 def read_id_sets(
     name: str,
-    value: Any,
-    rows: tf.Tensor,
-    batch_size: Any,
-    vocab_size: int,
+    given: RaggedLike,
+    batch_size: Size,
+    vocab_size: Size,
+    runtime: Runtime,
     padding: dict[str, int | None] | None = None,
 ) -> IdSets:
-    """Validates `[K]` or `[B, K]` ids, dense or ragged, for tokens in the `[N]` `rows`.
+    """Validates `[K]` or `[B, K]` ids, dense or ragged.
 
     `EMPTY` is always padding, and `padding` names further marks of it.
     """
-    padding = {str(EMPTY): EMPTY, **(padding or {})}
-    value = as_tensor(name, value, ragged=True)
+    marks = {str(EMPTY): EMPTY, **(padding or {})}
+    value = as_tensor(name, given, ragged=True)
     if value.shape.rank not in (1, 2):
         raise ValueError(f"`{name}` must be [K] or [B, K]. Received: shape {value.shape}.")
-    per_row = value.shape.rank == 2
-    if is_ragged(value):
-        values, ends = value.values, tf.cast(value.row_splits, tf.int32)
-        sets, count = count_below(ends, tf.range(tf.size(values)) + 1) - 1, size_of(ends, 0) - 1
-    else:
-        values, count = tf.reshape(value, [-1]), size_of(value, 0) if per_row else 1
-        sets = tf.range(tf.size(values)) // tf.maximum(tf.shape(value)[-1], 1)
-
-    misfit = tf.constant(False)
+    values, sets, count = _flatten(value, runtime)
+    per_row, bad_shape = value.shape.rank == 2, tf.constant(False)
     if per_row:
-        misfit = require_size(
+        bad_shape = require_size(
             count,
             [batch_size],
             f"`{name}` must be [K], or have each of the {{rows}} rows. Received: {{actual}} rows.",
@@ -79,17 +84,32 @@ def read_id_sets(
         )
     ids, not_an_id = as_whole_numbers(name, values, vocab_size)
     invalid = not_an_id
-    for mark in padding.values():
+    for mark in marks.values():
         invalid = invalid if mark is None else invalid & ~is_ignored(values, mark)
-    invalid = refuse(
+    invalid = fail_if(
         invalid,
-        f"`{name}` must hold ids in [0, V) with V={vocab_size}, or {' or '.join(padding)} as "
+        f"`{name}` must hold ids in [0, V) with V={vocab_size}, or {' or '.join(marks)} as "
         f"padding. Received: {{id}}{' at row {row}' if per_row else ''}.",
         id=values,
         row=sets,
     )
-    of_token = rows if per_row else tf.zeros([1], tf.int32)
     faults = tf.math.unsorted_segment_sum(tf.cast(invalid, tf.int32), sets, count)
-    with tf.control_dependencies([misfit]):
-        bad = misfit | (tf.gather(faults, of_token) > 0)
-        return IdSets(tf.where(not_an_id, -1, ids), sets, count, per_row, of_token, bad, value)
+    with tf.control_dependencies([bad_shape]):
+        return IdSets(tf.where(not_an_id, EMPTY, ids), sets, count, bad_shape | (faults > 0), value)
+
+
+def read_token_sets(name: str, given: RaggedLike, tokens: Tokens, vocab_size: int) -> IdSets:
+    """`read_id_sets` for an argument of a loss, whose `ignore_class` is padding too."""
+    padding = {"`ignore_class`": tokens.source.ignore_class}
+    return read_id_sets(name, given, tokens.batch_size, vocab_size, tokens.runtime, padding)
+
+
+def _flatten(value: DenseOrRagged, runtime: Runtime) -> tuple[tf.Tensor, tf.Tensor, Size]:
+    """All entries, the row of each, and the number of rows."""
+    if is_ragged(value):
+        ends = tf.cast(value.row_splits, tf.int32)
+        rows = runtime.count_below(ends, tf.range(tf.size(value.values)) + 1) - 1
+        return value.values, rows, size_of(ends, 0) - 1
+    values = tf.reshape(value, [-1])
+    rows = tf.range(tf.size(values)) // tf.maximum(tf.shape(value)[-1], 1)
+    return values, rows, size_of(value, 0) if value.shape.rank == 2 else 1

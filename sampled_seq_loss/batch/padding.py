@@ -1,124 +1,177 @@
 """The ways to mark padding, each read onto the `[B, T]` grid of the labels."""
 
-from typing import Any
+import dataclasses
+import math
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import (
-    as_tensor,
-    as_whole_numbers,
-    is_integer,
-    refuse,
-    require_size,
-    size_of,
-    widen,
-)
+from sampled_seq_loss.base.checks import as_tensor, as_whole_numbers, is_integer, is_number
+from sampled_seq_loss.base.guards import fail_if, require_size
+from sampled_seq_loss.base.names import ArgumentNames
+from sampled_seq_loss.base.tensors import size_of, widen
+from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, Size, TensorLike
+from sampled_seq_loss.batch.budget import check_max_tokens
+from sampled_seq_loss.batch.labels import Labels
 from sampled_seq_loss.batch.sequences import is_ragged, to_grid, with_time_axis
+from sampled_seq_loss.batch.states import States
 
 
-def check_ignore_class(ignore_class: Any) -> None:
+@dataclasses.dataclass(frozen=True)
+class Padding:
+    """The arguments of a loss that say which tokens count, as the caller passed them."""
+
+    weights: RaggedLike | None = None
+    lengths: TensorLike | None = None
+    ignore_class: int | None = None
+    max_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        check_ignore_class(self.ignore_class)
+        check_max_tokens(self.max_tokens)
+
+
+class Marks(NamedTuple):
+    """What all marks of padding say together."""
+
+    real: tf.Tensor  # [B, T]
+    used: tf.Tensor  # Like the labels' grid: the places that hold a label.
+    weights: tf.Tensor  # [B, T], not yet zero at all padding
+    bad: tf.Tensor  # [B, T], where a mark is invalid
+
+
+def read_padding(
+    padding: Padding, labels: Labels, states: States, dtype: tf.DType, names: ArgumentNames
+) -> Marks:
+    """A token is real unless any of the marks makes it padding."""
+    real = tf.sequence_mask(labels.lengths, labels.num_steps)
+    bad = tf.zeros_like(real)
+    if padding.lengths is not None:
+        within, bad_lengths = _read_lengths(padding.lengths, labels, names)
+        real, bad = real & within, bad | bad_lengths
+    used = tf.broadcast_to(labels.filled, tf.shape(labels.grid))
+    if padding.ignore_class is not None:
+        used &= ~is_ignored(labels.grid, padding.ignore_class)
+    real &= labels.per_step(used)
+    if states.mask is not None:
+        unmasked, bad_mask = _read_mask(states.mask, states.values, labels.num_steps, names)
+        real, bad = real & unmasked, bad | bad_mask
+
+    given = 1.0 if padding.weights is None else padding.weights
+    weights, bad_weights = _read_weights(given, labels, states.one_step, dtype, names)
+    real &= tf.not_equal(weights, 0)
+    # A check that cannot fail is left out: TensorFlow logs a warning as it folds one away.
+    if not (is_number(given) and math.isfinite(given)):
+        bad |= fail_if(
+            real & ~tf.math.is_finite(weights),
+            f"{names.weights} must be finite. Received: {{weight}}{names.place}.",
+            weight=weights,
+        )
+    return Marks(real, used, weights, bad | bad_weights)
+
+
+def check_ignore_class(ignore_class: int | None) -> None:
     """Requires an int or None."""
     if ignore_class is not None and not is_integer(ignore_class):
         raise TypeError(f"`ignore_class` must be an int or None. Received: {ignore_class!r}.")
 
 
-def is_ignored(ids: tf.Tensor, ignore_class: Any) -> tf.Tensor:
+def is_ignored(ids: tf.Tensor, ignore_class: int) -> tf.Tensor:
     """Where `ids` equal `ignore_class`."""
-    check_ignore_class(ignore_class)
     wide = widen(ids)
     return tf.equal(wide, tf.constant(int(ignore_class), wide.dtype))
 
 
-def within_lengths(
-    lengths: Any, label_lengths: tf.Tensor, num_steps: Any
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The `[B, T]` mask of `lengths`, and `[B, 1]` flags for bad ones."""
-    lengths = as_tensor("lengths", lengths)
-    if lengths.shape.rank == 2 and lengths.shape[1] == 1:
-        lengths = lengths[:, 0]
-    if lengths.shape.rank != 1:
-        raise ValueError(f"`lengths` must be [B]. Received: shape {lengths.shape}.")
-    batch_size = size_of(label_lengths, 0)
-    misfit = require_size(
-        size_of(lengths, 0),
-        [batch_size],
-        "`lengths` must have an entry for each of the {rows} rows. Received: {actual}.",
-        rows=batch_size,
-    )
-    with tf.control_dependencies([misfit]):
-        whole, invalid = as_whole_numbers("lengths", lengths, label_lengths + 1)
-    invalid = refuse(
-        invalid,
-        "`lengths` must be whole numbers from 0 to the {steps} steps of `labels`. "
-        "Received: {length} at row {row}.",
-        steps=label_lengths,
-        length=lengths,
-    )
-    return tf.sequence_mask(whole, num_steps), (invalid | misfit)[:, None]
-
-
-def from_sample_weight(sample_weight: Any) -> Any:
+def from_sample_weight(sample_weight: RaggedLike | None) -> DenseOrRagged | None:
     """Keras's `sample_weight` as `weights`. In Keras, `[B]` means one for each sequence."""
     if sample_weight is None:
         return None
-    weights = as_tensor("weights", sample_weight, ragged=True)
-    return with_time_axis(weights, one_step=True)
+    return with_time_axis(as_tensor("sample_weight", sample_weight, ragged=True), one_step=True)
 
 
-def read_weights(
-    weights: Any, real: tf.Tensor, label_lengths: tf.Tensor, one_step: bool, dtype: tf.DType
+def _read_lengths(
+    given: TensorLike, labels: Labels, names: ArgumentNames
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Weights in the `[B, T]` shape of `real`, and flags for a shape that does not fit it."""
-    weights = as_tensor(
-        "weights", 1.0 if weights is None else weights, dtype_hint=dtype, ragged=True
+    """The `[B, T]` mask of the lengths, and `[B, 1]` flags for bad ones."""
+    lengths = as_tensor(names.lengths, given)
+    if lengths.shape.rank == 2 and lengths.shape[1] == 1:
+        lengths = lengths[:, 0]
+    if lengths.shape.rank != 1:
+        raise ValueError(f"{names.lengths} must be [B]. Received: shape {lengths.shape}.")
+    bad_shape = require_size(
+        size_of(lengths, 0),
+        [labels.batch_size],
+        f"{names.lengths} must have an entry for each of the {{rows}} rows. Received: {{actual}}.",
+        rows=labels.batch_size,
     )
-    shape, misfit = weights.shape, tf.constant(False)
+    with tf.control_dependencies([bad_shape]):
+        whole, invalid = as_whole_numbers(names.lengths, lengths, labels.lengths + 1)
+    invalid = fail_if(
+        invalid,
+        f"{names.lengths} must be whole numbers from 0 to the {{steps}} {names.steps} of "
+        f"{names.labels}. Received: {{length}} at row {{row}}.",
+        steps=labels.lengths,
+        length=lengths,
+    )
+    return tf.sequence_mask(whole, labels.num_steps), (invalid | bad_shape)[:, None]
+
+
+def _read_weights(
+    given: RaggedLike, labels: Labels, one_step: bool, dtype: tf.DType, names: ArgumentNames
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The weights as `[B, T]`, and flags for a shape that does not fit the labels."""
+    weights = as_tensor(names.weights, given, dtype_hint=dtype, ragged=True)
+    shape, bad = weights.shape, tf.constant(False)
     weights = with_time_axis(weights, one_step)
+    rule = f"{names.weights} must be a scalar, [B, 1] or [B, T]"
     if weights.shape.rank not in (0, 2):
         raise ValueError(
-            f"`weights` must be a scalar, [B, 1] or [B, T]. Received: shape {shape}. "
-            "For one weight a sequence, pass weights[:, None]."
+            f"{rule}. Received: shape {shape}. For one weight a sequence, pass weights[:, None]."
         )
-    grid = tf.cast(weights, dtype)
+    grid, sizes = tf.cast(weights, dtype), {"rows": labels.batch_size, "steps": labels.num_steps}
     if shape.rank:
         grid, lengths = to_grid(grid)
-        for axis, unit in enumerate(("rows", "steps")):
-            size = size_of(real, axis)
-            misfit |= require_size(
+        for axis, (unit, size) in enumerate(sizes.items()):
+            bad |= require_size(
                 size_of(grid, axis),
                 [size] if is_ragged(weights) else [size, 1],
-                f"`weights` must be a scalar, [B, 1] or [B, T] like `labels`, which has {{size}} "
-                f"{unit}. Received: {{actual}} {unit}.",
+                f"{rule} like {names.labels}, which has {{size}} {unit}. "
+                f"Received: {{actual}} {unit}.",
                 size=size,
             )
-    with tf.control_dependencies([misfit]):
+    with tf.control_dependencies([bad]):
         if is_ragged(weights):
-            misfit |= refuse(
-                tf.not_equal(lengths, label_lengths),
-                "Ragged `weights` must have the row lengths of `labels`. Received: {weights} "
-                "weights for {labels} labels at row {row}.",
+            bad |= fail_if(
+                tf.not_equal(lengths, labels.lengths),
+                f"Ragged {names.weights} must have the row lengths of {names.labels}. "
+                "Received: {weights} weights for {labels} labels at row {row}.",
                 weights=lengths,
-                labels=label_lengths,
+                labels=labels.lengths,
             )[:, None]
-        return tf.broadcast_to(grid, tf.shape(real)), misfit
+        return tf.broadcast_to(grid, list(sizes.values())), bad
 
 
-def read_mask(mask: tf.Tensor, hidden: Any, num_steps: Any) -> tuple[tf.Tensor, tf.Tensor]:
+def _read_mask(
+    mask: tf.Tensor, hidden: DenseOrRagged, num_steps: Size, names: ArgumentNames
+) -> tuple[tf.Tensor, tf.Tensor]:
     """The Keras mask of `hidden` as `[B, T]`, and a flag for a shape that does not fit.
 
     Past its own end a mask marks nothing.
     """
     rule = (
-        "The Keras mask of `hidden` must have its leading axes; a layer may have left an old one."
+        f"The Keras mask of {names.hidden} must have its leading axes; a layer may have left an "
+        "old one."
     )
     if mask.shape.rank != hidden.shape.rank - 1:
-        raise ValueError(f"{rule} Received: mask {mask.shape} and hidden {hidden.shape}.")
-    misfit = tf.constant(False)
+        raise ValueError(
+            f"{rule} Received: mask {mask.shape} and {names.bare_hidden} {hidden.shape}."
+        )
+    bad = tf.constant(False)
     for axis in range(mask.shape.rank):
         message = f"{rule} Received: sizes {{actual}} and {{size}} on axis {axis}."
         size = size_of(hidden, axis)
-        misfit |= require_size(size_of(mask, axis), [size], message, size=size)
-    with tf.control_dependencies([misfit]):
+        bad |= require_size(size_of(mask, axis), [size], message, size=size)
+    with tf.control_dependencies([bad]):
         mask = tf.cast(with_time_axis(mask, one_step=True)[:, :num_steps], tf.bool)
-    surplus = [[0, 0], [0, num_steps - tf.shape(mask)[1]]]
-    return tf.pad(mask, surplus, constant_values=True), misfit
+    missing = [[0, 0], [0, num_steps - tf.shape(mask)[1]]]
+    return tf.pad(mask, missing, constant_values=True), bad

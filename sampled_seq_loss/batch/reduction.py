@@ -1,23 +1,44 @@
 """From per-token losses to the result that the caller asked for."""
 
-from typing import Any
+import dataclasses
+from typing import get_args
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import as_scalar, one_of, poison, refuse
-from sampled_seq_loss.batch.packing import Tokens
+from sampled_seq_loss.base.checks import as_scalar, one_of
+from sampled_seq_loss.base.guards import fail_if, nan_where
+from sampled_seq_loss.base.names import LOSS_NAMES, ArgumentNames
+from sampled_seq_loss.base.types import DenseOrRagged, Reduction, ScalarLike
+from sampled_seq_loss.batch.tokens import Tokens
 
 _MEANS = ("mean", "mean_nonzero", "mean_over_sequences")
-_REDUCTIONS = (*_MEANS, "sum", "per_sequence", "none")
-# As a `reduction`, for the library's own callers: the result is `(losses, tokens)`.
-UNREDUCED: Any = object()
 
 
-def reduce(losses: tf.Tensor, tokens: Tokens, reduction: str, normalizer: Any) -> Any:
+@dataclasses.dataclass(frozen=True)
+class Unreduced:
+    """A `reduction` for the library's own callers of a public loss: it returns `(losses, tokens)`.
+
+    It travels as a public argument so that a user's override of `SampledSoftmax.loss` passes it on.
+    """
+
+    names: ArgumentNames  # Those that the user of that caller knows.
+
+
+def names_for(reduction: Reduction | Unreduced) -> ArgumentNames:
+    """The argument names for the errors of a call with this `reduction`."""
+    return reduction.names if isinstance(reduction, Unreduced) else LOSS_NAMES
+
+
+def reduce(
+    losses: tf.Tensor,
+    tokens: Tokens,
+    reduction: Reduction | Unreduced,
+    normalizer: ScalarLike | None = None,
+) -> DenseOrRagged:
     """Weights the `[N]` losses and reduces them."""
-    if reduction is UNREDUCED:
+    if isinstance(reduction, Unreduced):
         return losses, tokens
-    one_of("reduction", reduction, _REDUCTIONS)
+    one_of("reduction", reduction, get_args(Reduction))
     if normalizer is not None and reduction not in _MEANS:
         raise ValueError(
             f"`normalizer` replaces a mean's denominator, so `reduction` must be one of "
@@ -39,9 +60,9 @@ def legacy_mean(
     return tf.reduce_sum(tokens.unpack(losses), axis) * tf.math.reciprocal_no_nan(denominator)
 
 
-def _denominator(tokens: Tokens, reduction: str, normalizer: Any) -> tf.Tensor:
+def _denominator(tokens: Tokens, reduction: Reduction, normalizer: ScalarLike | None) -> tf.Tensor:
     """A positive number: 1 for a batch of nothing but padding, whose total is 0."""
-    dtype = tokens.weights.dtype
+    dtype, names = tokens.weights.dtype, tokens.source.names
     count = tf.cast(tf.math.count_nonzero(tokens.weights), dtype)
     if normalizer is not None:
         value = as_scalar("normalizer", normalizer, dtype)
@@ -49,12 +70,12 @@ def _denominator(tokens: Tokens, reduction: str, normalizer: Any) -> tf.Tensor:
     elif reduction == "mean":
         value = tf.reduce_sum(tokens.weights)
         message = (
-            'With reduction="mean", `weights` must have a positive sum. Received: a sum of '
-            '{value}. For weights of both signs use "mean_nonzero".'
+            f'With reduction="mean", {names.weights} must have a positive sum. Received: a sum of '
+            f"{{value}}.{names.signed_weights_advice}"
         )
     else:
         value = count if reduction == "mean_nonzero" else tf.cast(tokens.batch_size, dtype)
         return tf.maximum(value, 1)
     usable = (value > 0) & tf.math.is_finite(value)
-    bad = refuse(~usable & (count > 0), message, value=value)
-    return poison(tf.where(usable, value, 1), bad)
+    bad = fail_if(~usable & (count > 0), message, value=value)
+    return nan_where(tf.where(usable, value, 1), bad)

@@ -1,25 +1,25 @@
 """Dense and ragged batches of sequences, in a common form."""
 
-from typing import Any
-
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import size_of
 from sampled_seq_loss.base.indexing import after_zeros, take
+from sampled_seq_loss.base.tensors import size_of
+from sampled_seq_loss.base.types import DenseOrRagged
 
 
-def is_ragged(tensor: Any) -> bool:
+def is_ragged(tensor: object) -> bool:
+    """Whether `tensor` is a `tf.RaggedTensor`."""
     return isinstance(tensor, tf.RaggedTensor)
 
 
-def with_time_axis(values: Any, one_step: bool) -> Any:
+def with_time_axis(values: DenseOrRagged, one_step: bool) -> DenseOrRagged:
     """`[B, T, 1]`, or the `[N]` of one-step sequences, as `[B, T]`. Other shapes are unchanged."""
     if values.shape.rank == 3 and values.shape[-1] == 1:
         return tf.squeeze(values, [2])
     return values[:, None] if values.shape.rank == 1 and one_step else values
 
 
-def flatten(sequences: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def flatten(sequences: DenseOrRagged) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """The steps of all sequences in one list, with each sequence's start and length."""
     if is_ragged(sequences):
         splits = tf.cast(sequences.row_splits, tf.int32)
@@ -29,7 +29,7 @@ def flatten(sequences: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     return flat, tf.range(batch_size) * num_steps, tf.fill([batch_size], num_steps)
 
 
-def to_grid(sequences: Any) -> tuple[tf.Tensor, tf.Tensor]:
+def to_grid(sequences: DenseOrRagged) -> tuple[tf.Tensor, tf.Tensor]:
     """A dense `[B, T]` tensor filled with 0, and its row lengths. `to_tensor` has no XLA kernel."""
     flat, starts, lengths = flatten(sequences)
     if not is_ragged(sequences):

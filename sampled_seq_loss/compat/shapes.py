@@ -1,22 +1,23 @@
 """The ranks that `tf.compat.v1.losses` takes, unknown ones included, as `[B, T]` sequences."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import as_tensor, poison, refuse
+from sampled_seq_loss.base.checks import as_tensor
+from sampled_seq_loss.base.guards import fail_if, nan_where
+from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike
 from sampled_seq_loss.batch.sequences import is_ragged
 
 
 def as_sequences(
-    labels: Any, logits: Any, weights: Any
-) -> tuple[Any, Any, Any, Callable[[Any], Any]]:
+    given_labels: RaggedLike, given_logits: RaggedLike, given_weights: RaggedLike
+) -> tuple[DenseOrRagged, DenseOrRagged, RaggedLike, Callable[[DenseOrRagged], DenseOrRagged]]:
     """Labels, logits and weights that `pack` takes, and the way back for a `[B, T]` result.
 
     The first axis is B, and all later ones of the labels together are T.
     """
-    named = {"labels": labels, "logits": logits, "weights": weights}
+    named = {"labels": given_labels, "logits": given_logits, "weights": given_weights}
     labels, logits, weights = (
         value if isinstance(value, tf.Tensor) else as_tensor(name, value, ragged=True)
         for name, value in named.items()
@@ -24,13 +25,15 @@ def as_sequences(
     if logits.shape.rank == 0:
         raise ValueError("`logits` must have an axis of classes. Received: a scalar.")
     if _needs_no_reshaping(labels, logits, weights):
-        return labels, logits, named["weights"], lambda grid: grid
+        return labels, logits, given_weights, lambda grid: grid
 
     # With the 1 at the end, labels and weights may each have a last axis of that size.
     shape = tf.shape(logits)[:-1]
     padded = tf.concat([shape, [1]], 0)
 
-    def on_grid(name: str, value: tf.Tensor, rule: str, broadcasts: bool) -> tuple[Any, tf.Tensor]:
+    def on_grid(
+        name: str, value: tf.Tensor, rule: str, broadcasts: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         sizes = tf.concat([tf.shape(value), tf.ones_like(padded)], 0)[: tf.size(padded)]
         spare_axes = tf.rank(value) - tf.size(shape)
         fits = tf.reduce_all(tf.equal(sizes, padded) | (tf.equal(sizes, 1) & broadcasts))
@@ -38,7 +41,7 @@ def as_sequences(
         message = f"`{name}` must {rule}. Received: {name} {value.shape} and logits {logits.shape}."
         if tf.get_static_value(~fits):
             raise ValueError(message)
-        bad = refuse(~fits, message)
+        bad = fail_if(~fits, message)
         with tf.control_dependencies([bad]):
             return tf.reshape(tf.broadcast_to(tf.reshape(value, sizes), padded), grid), bad
 
@@ -46,7 +49,7 @@ def as_sequences(
     labels, bad = on_grid("labels", labels, "have the leading axes of `logits`", False)
     rule = "be a scalar, or have the labels' rank with each size theirs or 1"
     weights, bad_weights = on_grid("weights", weights, rule, True)
-    weights = poison(tf.cast(weights, tf.float64), bad | bad_weights)
+    weights = nan_where(tf.cast(weights, tf.float64), bad | bad_weights)
     width = None if logits.shape.rank is None else logits.shape.as_list()[-1]
     states = tf.reshape(logits, [*grid, tf.shape(logits)[-1] if width is None else width])
     return (
@@ -57,7 +60,9 @@ def as_sequences(
     )
 
 
-def _needs_no_reshaping(labels: Any, logits: Any, weights: Any) -> bool:
+def _needs_no_reshaping(
+    labels: DenseOrRagged, logits: DenseOrRagged, weights: DenseOrRagged
+) -> bool:
     """Such input goes to `pack` as it is, where the time axes may differ."""
     if is_ragged(labels) or is_ragged(logits):
         return True

@@ -2,30 +2,33 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import FLOAT_TYPES, size_of
 from sampled_seq_loss.base.merging import is_sparse, values_of
+from sampled_seq_loss.base.tensors import FLOAT_TYPES, size_of
+from sampled_seq_loss.base.types import DenseOrRagged, Flag, Variable
 from sampled_seq_loss.batch.sequences import is_ragged, to_grid
 
-# What `Suspect.summary` holds.
+Checkable: TypeAlias = DenseOrRagged | tf.IndexedSlices | tf.Variable
+
+# What `CheckedTensor.summary` holds.
 FIELDS = ("nans", "infs", "size", "row", "step", "padded")
 # Below this loss scale, an overflow is not the scale's doing.
 _LEAST_SCALE = 2.0**-10
 
 
 @dataclasses.dataclass(frozen=True)
-class Suspect:
+class CheckedTensor:
     """A tensor, a variable or a sparse gradient that should be finite."""
 
     title: str
-    value: Any
+    value: Checkable
     axes: tuple[str, ...]  # The names of up to two leading axes.
-    real: Any = None  # Flags on leading axes. They mark padding only if their shape fits.
-    excused: Any = False  # A scalar flag.
+    real: tf.Tensor | None = None  # Flags on leading axes, which count only if their shape fits.
+    may_overflow: Flag = False  # If so, nothing counts as a fault.
 
     @property
     def template(self) -> str:
@@ -39,7 +42,7 @@ class Suspect:
         """The `FIELDS`, as int64."""
         values = tf.convert_to_tensor(values_of(self.value))
         rest = list(range(len(self.axes), values.shape.rank))
-        values = tf.where(self.excused, tf.zeros_like(values), values)
+        values = tf.where(self.may_overflow, tf.zeros_like(values), values)
         real = _fit(self.real, values)
         # For each place on the named axes.
         nans, infs = (
@@ -57,32 +60,36 @@ class Suspect:
         return tf.stack([*counts, row, first % steps, padded])
 
 
-def of_batch(title: str, value: Any, real: Any = None, excused: Any = False) -> Suspect:
+def of_batch(
+    title: str, value: Checkable, real: tf.Tensor | None = None, may_overflow: Flag = False
+) -> CheckedTensor:
     """For `[B, T, ...]`, `[B, ...]` or a scalar; dense, ragged or a sparse gradient."""
     if is_sparse(value):
-        return Suspect(title, value, ("row",), None, excused)
+        return CheckedTensor(title, value, ("row",), None, may_overflow)
     has_time = is_ragged(value) or value.shape.rank > 2
     if is_ragged(value):
         value = to_grid(value)[0] if value.ragged_rank == 1 else value.to_tensor()
     axes = "batch row", "time step" if has_time else "time step or column"
-    return Suspect(title, value, axes[: value.shape.rank], real, excused)
+    return CheckedTensor(title, value, axes[: value.shape.rank], real, may_overflow)
 
 
-def of_variable(title: str, value: Any, is_table: bool = False, excused: Any = False) -> Suspect:
+def of_variable(
+    title: str, value: Checkable, is_table: bool = False, may_overflow: Flag = False
+) -> CheckedTensor:
     """For a variable or its gradient. A sparse gradient is that of a table."""
     axes = ("vocabulary row",) if is_table or is_sparse(value) else ("row", "column")
-    return Suspect(title, value, axes[: values_of(value).shape.rank], None, excused)
+    return CheckedTensor(title, value, axes[: values_of(value).shape.rank], None, may_overflow)
 
 
-def name_of(variable: Any) -> str:
+def name_of(variable: Variable) -> str:
     return variable.path if isinstance(variable, keras.Variable) else variable.name.split(":")[0]
 
 
-def is_float(value: Any) -> bool:
+def is_float(value: object) -> bool:
     return getattr(value, "dtype", None) in FLOAT_TYPES
 
 
-def may_have_faults(values: Sequence[Any]) -> tf.Tensor:
+def may_have_faults(values: Sequence[Checkable]) -> tf.Tensor:
     """True if any number is not finite, and now and then for very large ones. One quick pass."""
     flags = [tf.constant(True)]
     for value in values:
@@ -93,14 +100,14 @@ def may_have_faults(values: Sequence[Any]) -> tf.Tensor:
     return ~tf.reduce_all(flags)
 
 
-def skips_overflows(optimizer: Any) -> Any:
+def skips_overflows(optimizer: keras.optimizers.Optimizer | None) -> Flag:
     """Whether a gradient that is not finite is one that loss scaling expects."""
     if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         return False
     return optimizer.scale_loss(tf.constant(1.0)) >= _LEAST_SCALE
 
 
-def _fit(real: Any, values: tf.Tensor) -> tf.Tensor:
+def _fit(real: tf.Tensor | None, values: tf.Tensor) -> tf.Tensor:
     """`real` in a shape that broadcasts to `values`; all true unless it has their leading axes."""
     if real is None or real.shape.rank > values.shape.rank:
         return tf.constant(True)

@@ -8,12 +8,27 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from sampled_seq_loss.base.types import (
+    Gradient,
+    Negatives,
+    RaggedLike,
+    ScalarLike,
+    SeedLike,
+    Similarity,
+    TableLike,
+    TensorLike,
+)
+from sampled_seq_loss.batch.padding import Padding
 from sampled_seq_loss.batch.reduction import reduce
+from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.diagnostics.advice import advise_on_ids, advise_on_size
-from sampled_seq_loss.losses.objectives import Softmax
-from sampled_seq_loss.projection.inputs import Problem, check_sampling, prepare
+from sampled_seq_loss.losses.scoring import Scoring, score
+from sampled_seq_loss.projection.exact import exact_losses
+from sampled_seq_loss.projection.inputs import OutputLayer, Projection, pack_inputs
 from sampled_seq_loss.sampling.candidates import Candidates
-from sampled_seq_loss.sampling.samplers import LogUniformSampler, SampleRequest
+from sampled_seq_loss.sampling.drawing import Sampling, draw
+from sampled_seq_loss.sampling.request import Sampler
+from sampled_seq_loss.sampling.samplers import LogUniformSampler
 
 
 class Row(NamedTuple):
@@ -27,8 +42,22 @@ class Row(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Report:
-    """Prints as a table, with the advice below it."""
+class SamplingReport:
+    """The result of `sampling_report`. It prints as a table, with the advice below it.
+
+    Attributes:
+        exact_loss: The full softmax's mean loss on the batch.
+        rows: One for each sample size, in ascending order. A row has `num_sampled`; the sampled
+            `loss`; `coverage`, the mean share of the model's probability that lies on a token's
+            label and candidates; and `hidden_cosine` and `table_cosine`, between the sampled and
+            the exact gradient of `hidden` and of `embeddings`.
+        advice: Sentences that say what to change.
+
+    Examples:
+        >>> report = sampling_report([[0, 1]], tf.ones([1, 2, 4]), tf.eye(4), num_sampled=4)
+        >>> round(report.exact_loss, 3), report.rows[0].coverage  # ln 4, and every class
+        (1.386, 1.0)
+    """
 
     exact_loss: float
     rows: tuple[Row, ...]
@@ -42,106 +71,133 @@ class Report:
 
 
 def sampling_report(
-    labels: Any,
-    hidden: Any,
-    embeddings: Any,
-    bias: Any = None,
+    labels: RaggedLike,
+    hidden: RaggedLike,
+    embeddings: TableLike,
+    bias: TableLike | None = None,
     *,
     num_sampled: int | Sequence[int] = (256, 1024, 4096, 16384),
-    weights: Any = None,
-    lengths: Any = None,
+    weights: RaggedLike | None = None,
+    lengths: TensorLike | None = None,
     ignore_class: int | None = None,
-    sampler: Callable[[SampleRequest], Any] | None = None,
-    negatives: str = "batch",
-    seed: Any = (0, 0),
-    likely: Any = None,
-    similarity: str = "dot",
-    temperature: Any = 1.0,
-    exclude: Any = None,
-) -> Report:
+    sampler: Sampler | None = None,
+    negatives: Negatives = "batch",
+    seed: SeedLike | None = (0, 0),
+    likely: RaggedLike | None = None,
+    similarity: Similarity = "dot",
+    temperature: ScalarLike = 1.0,
+    exclude: RaggedLike | None = None,
+) -> SamplingReport:
     """Compares the sampled softmax with the exact one on a batch, and says what to change.
 
     Call it eagerly, on a training batch and a model that has trained for a while. It costs a step
-    of the full softmax, and changes neither the weights nor a learning sampler. The arguments are
-    those of `sampled_softmax_loss`, except that `num_sampled` may list several sizes.
+    of the full softmax, and changes neither the weights nor a learning sampler.
+
+    Args:
+        labels: `[B, T]` ids, dense or ragged; or `[N]` with `hidden` of `[N, H]`. A further
+            axis holds several true classes a step, and the result is the mean over the real ones.
+        hidden: `[B, T, H]`, dense or ragged: the input of the output projection. Its time axis
+            may differ from that of `labels` by padding. A Keras mask on it marks padding.
+        embeddings: The `[V, H]` table: a tensor, a variable, or a list of consecutive blocks of
+            its rows.
+        bias: `[V]` in the same forms, or None.
+        num_sampled: The sample size to measure, or several.
+        weights: A scalar, `[B, 1]` or `[B, T]` that scales each loss. Zero or False marks padding.
+        lengths: `[B]`, the number of real steps in each row. Later steps are padding.
+        ignore_class: A label that marks padding. It may be negative.
+        sampler: Draws the candidates. The default, `LogUniformSampler()`, needs ids sorted from
+            most to least frequent. For any other order pass a `UnigramSampler`.
+        negatives: Which tokens share a draw: those of the `"batch"`, of a `"sequence"` or of a
+            `"timestep"`. With `"token"`, each has its own.
+        seed: None, an int, a `keras.random.SeedGenerator` or a pair of ints. With a pair, as by
+            default, the same call gives the same report.
+        likely: `[K]`, `[B, K]` or `[B, J, K]` ids, dense or ragged, that are candidates for
+            certain, beside the drawn ones. -1 is padding. They must not depend on the labels.
+        similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
+        temperature: A positive number or scalar tensor that divides the logits.
+        exclude: Ids that get no probability: `[K]` for the batch or `[B, K]` for each row, dense
+            or ragged. -1 is padding.
 
     Returns:
-        An object that prints as a table. It has `exact_loss`; `advice`, a tuple of sentences; and
-        `rows`, one for each size in ascending order. A row has `num_sampled`; the sampled `loss`;
-        `coverage`, the mean share of the model's probability that lies on a token's label and
-        candidates; and `hidden_cosine` and `table_cosine`, between the sampled and the exact
-        gradient of `hidden` and of `embeddings`.
+        The figures for each size, and advice. The result prints as a table.
 
-    >>> labels, hidden, table = [[999, 3, 999, 999]], tf.ones([1, 4, 8]), tf.eye(1000, 8)
-    >>> report = sampling_report(labels, hidden, table, num_sampled=[16, 64])
-    >>> [row.num_sampled for row in report.rows], "UnigramSampler" in report.advice[0]
-    ([16, 64], True)
+    Examples:
+        >>> labels, hidden, table = [[999, 3, 999, 999]], tf.ones([1, 4, 8]), tf.eye(1000, 8)
+        >>> report = sampling_report(labels, hidden, table, num_sampled=[16, 64])
+        >>> [row.num_sampled for row in report.rows], "UnigramSampler" in report.advice[0]
+        ([16, 64], True)
     """
     if not tf.executing_eagerly():
         raise RuntimeError(
             "`sampling_report` must run eagerly. Received: a call inside a tf.function or a graph."
         )
-    sizes: list[Any] = list(num_sampled) if np.iterable(num_sampled) else [num_sampled]
-    for size in sizes or [num_sampled]:
-        check_sampling(size, negatives, sampler)
-    problem = prepare(
-        labels,
-        hidden,
-        embeddings,
-        bias,
-        weights=weights,
-        lengths=lengths,
-        ignore_class=ignore_class,
-        label_smoothing=0.0,
-        similarity=similarity,
-        temperature=temperature,
-        exclude=exclude,
-    )
-    tokens, vocab_size = problem.tokens, problem.table.vocab_size
-    if not len(tokens.rows):
-        raise ValueError("`labels` must have a real token. Received: nothing but padding.")
-    exact = _differentiate(problem, problem.exact)
-    if not math.isfinite(exact.mean):
-        raise ValueError(
-            f"`hidden`, `embeddings` and `bias` must be finite. Received: a loss of {exact.mean}."
-        )
-
-    def measure(size: int) -> Row:
-        if size >= vocab_size:
-            return Row(size, exact.mean, 1.0, 1.0, 1.0)
-        groups, candidates = problem.draw(size, negatives, sampler, seed, likely, training=False)
-        sampled = _differentiate(problem, lambda: problem.sampled(groups, candidates, Softmax))
-        # Without the correction, the two losses differ by the log of the covered share.
-        shares = tf.exp(problem.sampled(groups, _uncorrected(candidates), Softmax) - exact.losses)
-        coverage = min(float(reduce(shares, tokens, "mean", None)), 1.0)
-        hidden_cosine = _cosine(sampled.gradients[:1], exact.gradients[:1])
-        table_cosine = _cosine(sampled.gradients[1:], exact.gradients[1:])
-        return Row(size, sampled.mean, coverage, hidden_cosine, table_cosine)
-
-    rows = tuple(measure(size) for size in sorted(set(map(int, sizes))))
-    advice = []
-    if sampler is None or isinstance(sampler, LogUniformSampler):
-        advice += advise_on_ids(tokens.labels[tokens.real_labels()].numpy(), vocab_size)
-    if np.any(exact.gradients[0]):
-        advice += advise_on_size({row.num_sampled: row.hidden_cosine for row in rows}, vocab_size)
-    else:
-        advice.append("The gradient of `hidden` is zero. Check again when the model has trained.")
-    return Report(exact.mean, rows, tuple(advice))
+    sizes: list[Any] = [*num_sampled] if np.iterable(num_sampled) else [num_sampled]
+    samplings = [
+        Sampling(x, sampler, negatives, seed, likely=likely) for x in sizes or [num_sampled]
+    ]
+    layer = OutputLayer(embeddings, bias, similarity, temperature)
+    padding = Padding(weights, lengths, ignore_class)
+    comparison = _Comparison(*pack_inputs(labels, hidden, layer, padding, exclude))
+    by_size = {int(sampling.num_sampled): sampling for sampling in samplings}
+    rows = tuple(comparison.measure(by_size[size]) for size in sorted(by_size))
+    return SamplingReport(comparison.exact.mean, rows, comparison.advise(rows, sampler))
 
 
 class _Result(NamedTuple):
     losses: tf.Tensor
     mean: float
-    gradients: list[Any]  # Of the packed states, then of each shard of the table.
+    gradients: list[Gradient]  # Of the packed states, then of each shard of the table.
 
 
-def _differentiate(problem: Problem, compute: Callable[[], tf.Tensor]) -> _Result:
-    sources = [problem.tokens.hidden, *problem.table.embeddings]
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(sources)
-        losses = compute()
-        mean = reduce(losses, problem.tokens, "mean", None)
-    return _Result(losses, float(mean), tape.gradient(mean, sources))
+class _Comparison:
+    """One batch's exact loss and gradients, to hold sampled ones against."""
+
+    def __init__(self, tokens: Tokens, projection: Projection) -> None:
+        if not len(tokens.rows):
+            raise ValueError("`labels` must have a real token. Received: nothing but padding.")
+        self._tokens, self._projection = tokens, projection
+        self.exact = self._differentiate(lambda: exact_losses(tokens, projection))
+        if not math.isfinite(self.exact.mean):
+            raise ValueError(
+                "`hidden`, `embeddings` and `bias` must be finite. "
+                f"Received: a loss of {self.exact.mean}."
+            )
+
+    def measure(self, sampling: Sampling) -> Row:
+        size, exact = int(sampling.num_sampled), self.exact
+        if size >= self._projection.table.vocab_size:
+            return Row(size, exact.mean, 1.0, 1.0, 1.0)
+        candidates = draw(self._tokens, self._projection, sampling, training=False)
+        sampled = self._differentiate(lambda: self._score(candidates))
+        # Without the correction, the two losses differ by the log of the covered share.
+        shares = tf.exp(self._score(_uncorrected(candidates)) - exact.losses)
+        coverage = min(float(reduce(shares, self._tokens, "mean")), 1.0)
+        hidden_cosine = _cosine(sampled.gradients[:1], exact.gradients[:1])
+        table_cosine = _cosine(sampled.gradients[1:], exact.gradients[1:])
+        return Row(size, sampled.mean, coverage, hidden_cosine, table_cosine)
+
+    def advise(self, rows: Sequence[Row], sampler: Sampler | None) -> tuple[str, ...]:
+        tokens, vocab_size, advice = self._tokens, self._projection.table.vocab_size, []
+        if sampler is None or isinstance(sampler, LogUniformSampler):
+            advice = advise_on_ids(tokens.labels[tokens.real_labels()].numpy(), vocab_size)
+        if not np.any(self.exact.gradients[0]):
+            return (
+                *advice,
+                "The gradient of `hidden` is zero. Check again when the model has trained.",
+            )
+        cosines = {row.num_sampled: row.hidden_cosine for row in rows}
+        return *advice, *advise_on_size(cosines, vocab_size)
+
+    def _score(self, candidates: Candidates) -> tf.Tensor:
+        return score(self._tokens, self._projection, candidates, Scoring())
+
+    def _differentiate(self, compute: Callable[[], tf.Tensor]) -> _Result:
+        sources = [self._tokens.hidden, *self._projection.table.shards]
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            losses = compute()
+            mean = reduce(losses, self._tokens, "mean")
+        return _Result(losses, float(mean), tape.gradient(mean, sources))
 
 
 def _uncorrected(candidates: Candidates) -> Candidates:
@@ -151,7 +207,7 @@ def _uncorrected(candidates: Candidates) -> Candidates:
     )
 
 
-def _cosine(sampled: list[Any], exact: list[tf.Tensor]) -> float:
+def _cosine(sampled: list[Gradient], exact: list[tf.Tensor]) -> float:
     """Between gradients in parts. A sparse one has each row once. Two zeros count as parallel."""
     sums = np.zeros(3)
     for one, other in zip(sampled, exact, strict=True):
@@ -165,6 +221,6 @@ def _cosine(sampled: list[Any], exact: list[tf.Tensor]) -> float:
     return float(np.clip(product / math.sqrt(math.prod(squares)), -1, 1))
 
 
-def _dot(one: Any, other: Any) -> float:
+def _dot(one: tf.Tensor, other: tf.Tensor) -> float:
     """Sums in float64, without a float64 copy of the table."""
     return float(np.einsum("ij,ij->", one, other, dtype=np.float64, casting="unsafe"))

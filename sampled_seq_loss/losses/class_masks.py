@@ -1,23 +1,35 @@
 """Which entries of the logits are allowed, from a mask or from lists of indices."""
 
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import as_tensor, refuse, require_size, size_of
+from sampled_seq_loss.base.checks import as_tensor
+from sampled_seq_loss.base.guards import fail_if, require_size
+from sampled_seq_loss.base.runtime import Runtime
+from sampled_seq_loss.base.tensors import EMPTY, size_of
+from sampled_seq_loss.base.types import RaggedLike, TensorLike
 from sampled_seq_loss.batch.id_sets import read_id_sets
 from sampled_seq_loss.batch.sequences import is_ragged
-from sampled_seq_loss.sampling.mixing import EMPTY
+
+MaskLike: TypeAlias = TensorLike | tf.SparseTensor
 
 
-def read_allowed(logits: tf.Tensor, mask: Any, indices: Any, axis: int) -> tuple[tf.Tensor, Any]:
+def read_allowed(
+    logits: tf.Tensor,
+    mask: MaskLike | None,
+    indices: RaggedLike | None,
+    axis: int,
+    runtime: Runtime,
+) -> tuple[tf.Tensor, tf.Tensor]:
     """Flags of the logits' rank that broadcast to them, and a scalar flag for bad input."""
     if (mask is None) == (indices is None):
         found = "neither" if mask is None else "both"
         raise ValueError(f"Pass either `mask` or `indices`. Received: {found}.")
-    name = "indices" if mask is None else "mask"
-    read = _from_indices if mask is None else _from_mask
-    allowed, bad = read(indices if mask is None else mask, logits, axis)
+    if mask is None:
+        name, (allowed, bad) = "indices", _from_indices(indices, logits, axis, runtime)
+    else:
+        name, (allowed, bad) = "mask", _from_mask(mask, logits, axis)
     for i in range(logits.shape.rank):
         size = size_of(logits, i)
         message = (
@@ -33,11 +45,9 @@ def last_to(axis: int, rank: int) -> list[int]:
     return [*range(axis), rank - 1, *range(axis, rank - 1)]
 
 
-def _from_mask(mask: Any, logits: tf.Tensor, axis: int) -> tuple[tf.Tensor, tf.Tensor]:
-    if isinstance(mask, tf.SparseTensor):
-        values = tf.scatter_nd(mask.indices, tf.cast(mask.values, tf.float32), mask.dense_shape)
-        mask = tf.ensure_shape(values, mask.shape)
-    mask, rank, bad = as_tensor("mask", mask), logits.shape.rank, tf.constant(False)
+def _from_mask(given: MaskLike, logits: tf.Tensor, axis: int) -> tuple[tf.Tensor, tf.Tensor]:
+    dense = _to_dense(given) if isinstance(given, tf.SparseTensor) else given
+    mask, rank, bad = as_tensor("mask", dense), logits.shape.rank, tf.constant(False)
     if mask.shape.rank not in (rank, axis + 1, 1):
         raise ValueError(
             "`mask` must have the rank of `logits`, or just their axes up to `axis`, or rank 1 to "
@@ -48,7 +58,7 @@ def _from_mask(mask: Any, logits: tf.Tensor, axis: int) -> tuple[tf.Tensor, tf.T
         )
     if not mask.dtype.is_bool:
         bad = tf.reduce_any(
-            refuse(
+            fail_if(
                 tf.not_equal(mask, 0) & tf.not_equal(mask, 1),
                 "`mask` must be 1 or True where allowed, and 0 or False elsewhere. Received: "
                 "{value} at index {row} of its first axis. For a mask to add, pass mask == 0; for "
@@ -61,8 +71,15 @@ def _from_mask(mask: Any, logits: tf.Tensor, axis: int) -> tuple[tf.Tensor, tf.T
     return tf.cast(mask, tf.bool)[(*[None] * before, ..., *[None] * after)], bad
 
 
-def _from_indices(indices: Any, logits: tf.Tensor, axis: int) -> tuple[tf.Tensor, tf.Tensor]:
-    indices, rank = as_tensor("indices", indices, ragged=True), logits.shape.rank
+def _to_dense(mask: tf.SparseTensor) -> tf.Tensor:
+    values = tf.scatter_nd(mask.indices, tf.cast(mask.values, tf.float32), mask.dense_shape)
+    return tf.ensure_shape(values, mask.shape)
+
+
+def _from_indices(
+    given: RaggedLike, logits: tf.Tensor, axis: int, runtime: Runtime
+) -> tuple[tf.Tensor, tf.Tensor]:
+    indices, rank = as_tensor("indices", given, ragged=True), logits.shape.rank
     if not 1 <= indices.shape.rank <= rank:
         raise ValueError(
             "`indices` must be [K], after none, some or all of the other axes of `logits`. "
@@ -76,7 +93,7 @@ def _from_indices(indices: Any, logits: tf.Tensor, axis: int) -> tuple[tf.Tensor
         leading = [size_of(indices, i) for i in range(indices.shape.rank - 1)]
     count, size = tf.reduce_prod([1, *leading]), size_of(logits, axis)
     lists = indices if is_ragged(indices) else tf.reshape(indices, [count, size_of(indices, -1)])
-    sets = read_id_sets("indices", lists, tf.range(count), count, size)
+    sets = read_id_sets("indices", lists, count, size, runtime)
     places = tf.stack([sets.sets, sets.ids + 1], 1)
     marks = tf.scatter_nd(places, tf.ones_like(sets.ids), [count, size + 1])[:, 1:]
     allowed = tf.reshape(marks > 0, [*leading, *[1] * (rank - 1 - len(leading)), size])

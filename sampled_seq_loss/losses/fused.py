@@ -1,69 +1,59 @@
 """The tuned sampled loss, with a hand-written gradient for everything as large as `[N, S]`."""
 
-from collections.abc import Callable
-from typing import Any
-
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import size_of
-from sampled_seq_loss.base.gradients import custom_gradient, opaque_gradient
-from sampled_seq_loss.base.indexing import add_at, take
-from sampled_seq_loss.base.private_apis import in_xla
-from sampled_seq_loss.batch.packing import Tokens
+from sampled_seq_loss.base.gradients import WithBackward, custom_gradient, opaque_gradient
+from sampled_seq_loss.base.indexing import take
+from sampled_seq_loss.base.tensors import drop, size_of
+from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.losses.objectives import Softmax
-from sampled_seq_loss.losses.products import Backward, candidate_products
-from sampled_seq_loss.projection.exclusion import Exclusion
-from sampled_seq_loss.projection.logits import Scoring, drop
-from sampled_seq_loss.projection.table import Table
+from sampled_seq_loss.losses.products import Backward, candidate_products, read_rows
+from sampled_seq_loss.projection.inputs import Projection
+from sampled_seq_loss.sampling.candidates import Candidates
 
 
-def fused_losses(
-    table: Table, scoring: Scoring, exclusion: Exclusion | None, objective: Softmax
-) -> tf.Tensor:
+def fused_losses(projection: Projection, objective: Softmax) -> tf.Tensor:
     """The `[N]` sampled losses."""
     tokens, groups, candidates = objective.tokens, objective.groups, objective.candidates
-    with tf.control_dependencies([tokens.hidden]):  # See `allow_shared_reads`.
-        fetched = table.fetch(candidates.ids, tokens.labels, tokens.hidden.dtype)
-    rows, bias, drawn_at, label_at = fetched
-    labels: _Labels | _CompiledLabels
-    if in_xla():
-        labels = _CompiledLabels(tokens, label_at, groups.per_token(candidates.ids))
-    else:
-        labels = _Labels(tokens, label_at, candidates.hits, size_of(candidates.ids, 1))
+    scorer, exclusion, runtime = projection.scorer, projection.exclusion, projection.runtime
+    rows, bias, drawn_at, label_at = read_rows(projection, candidates, tokens)
+    labels = (_CompiledLabels if runtime.compiled else _Labels)(tokens, candidates, label_at)
     excluded = None if exclusion is None else exclusion.among(candidates.ids, groups.of_token)
 
     # XLA cannot hand a loop's history to a tape outside the compiled function.
-    with_gradient = opaque_gradient if in_xla() else custom_gradient
+    with_gradient = opaque_gradient if runtime.compiled else custom_gradient
 
     @with_gradient
-    def score(
-        queries: tf.Tensor, keys: tf.Tensor, offsets: tf.Tensor
-    ) -> tuple[list[tf.Tensor], Callable[..., Any]]:
-        products, products_backward = candidate_products(scoring, groups, queries, keys, drawn_at)
+    def summarise(queries: tf.Tensor, keys: tf.Tensor, offsets: tf.Tensor) -> WithBackward:
+        products, products_backward = candidate_products(
+            projection, groups, queries, keys, drawn_at
+        )
         label_products = labels.products(products, queries, keys)
         # Here and below, waiting for a matrix's other readers lets the next op overwrite it.
         with tf.control_dependencies([label_products]):
-            logits = products + groups.per_token(offsets + objective.corrections)
+            logits, logits_backward = scorer.logits(
+                products, offsets, corrections=objective.corrections, spread=groups.per_token
+            )
         if not objective.keeps_hits:
             logits = labels.drop_hits(logits)
         if excluded is not None:
             logits = drop(logits, excluded)
         summary, summary_backward = objective.summarise(logits)
 
-        def backward(d_label: tf.Tensor, *d_summary: tf.Tensor) -> Any:
-            d_logits = summary_backward(*d_summary)
-            d_offsets = groups.sum(d_logits)
+        def backward(d_label: tf.Tensor, *d_summary: tf.Tensor) -> list[tf.Tensor]:
+            d_products = logits_backward(summary_backward(*d_summary))
+            d_offsets = groups.sum(d_products, runtime)
             with tf.control_dependencies([d_offsets]):
-                gradients = labels.backward(d_logits, d_label, products_backward)
-            return *gradients, d_offsets
+                return [*labels.backward(d_products, d_label, products_backward), d_offsets]
 
         return [label_products, *summary], backward
 
-    offsets = scoring.offsets(bias)
-    label_products, *summary = score(
-        scoring.queries(tokens.hidden), scoring.keys(rows), take(offsets, drawn_at)
+    offsets = scorer.offsets(bias)
+    label_products, *summary = summarise(
+        scorer.queries(tokens.hidden), scorer.keys(rows), take(offsets, drawn_at)
     )
-    return objective.losses(label_products + take(offsets, label_at), summary)
+    label_logits, _ = scorer.logits(label_products, take(offsets, label_at))
+    return objective.losses(label_logits, summary)
 
 
 class _Labels:
@@ -73,10 +63,10 @@ class _Labels:
     only the others pay for one of their own.
     """
 
-    def __init__(
-        self, tokens: Tokens, label_at: tf.Tensor, hits: tf.Tensor, num_sampled: Any
-    ) -> None:
-        self.hits, is_missed = hits, tf.cast(hits >= num_sampled, tf.int32)
+    def __init__(self, tokens: Tokens, candidates: Candidates, label_at: tf.Tensor) -> None:
+        hits: tf.Tensor = candidates.hits
+        self.runtime, self.hits = tokens.runtime, hits
+        is_missed = tf.cast(hits >= size_of(candidates.ids, 1), tf.int32)
         self.hit, self.missed = tf.dynamic_partition(tf.range(tf.size(hits)), is_missed, 2)
         width = 1 if tokens.shares is None else size_of(tokens.shares, 1)
         self.hit_places = tf.stack([self.hit // width, tf.gather(hits, self.hit)], 1)
@@ -91,7 +81,9 @@ class _Labels:
 
     def drop_hits(self, logits: tf.Tensor) -> tf.Tensor:
         """Takes each token's own labels out of its candidates."""
-        return add_at(logits, self.hit_places, drop(tf.zeros_like(self.hit, logits.dtype), True))
+        return self.runtime.add_at(
+            logits, self.hit_places, drop(tf.zeros_like(self.hit, logits.dtype), True)
+        )
 
     def backward(
         self,
@@ -100,20 +92,21 @@ class _Labels:
         products_backward: Backward,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The gradients of the queries and the keys, through candidates and labels together."""
-        d_products = add_at(d_products, self.hit_places, tf.gather(d_label, self.hit))
+        d_products = self.runtime.add_at(d_products, self.hit_places, tf.gather(d_label, self.hit))
         d_queries, d_keys = products_backward(d_products)
         d_missed, (own_queries, own_keys) = tf.gather(d_label, self.missed)[:, None], self.own
         return (
-            add_at(d_queries, self.missed_by[:, None], own_keys * d_missed),
-            add_at(d_keys, self.missed_at[:, None], own_queries * d_missed),
+            self.runtime.add_at(d_queries, self.missed_by[:, None], own_keys * d_missed),
+            self.runtime.add_at(d_keys, self.missed_at[:, None], own_queries * d_missed),
         )
 
 
 class _CompiledLabels:
     """`_Labels` under XLA, which fuses a comparison into its neighbours, but not a scatter."""
 
-    def __init__(self, tokens: Tokens, label_at: tf.Tensor, drawn: tf.Tensor) -> None:
-        self.tokens, self.label_at, self.drawn = tokens, tokens.by_token(label_at), drawn
+    def __init__(self, tokens: Tokens, candidates: Candidates, label_at: tf.Tensor) -> None:
+        self.tokens, self.runtime, self.label_at = tokens, tokens.runtime, tokens.by_token(label_at)
+        self.drawn = candidates.groups.per_token(candidates.ids)
 
     def products(self, products: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         self.queries, self.keys = queries[:, None], tf.gather(keys, self.label_at)  # [N, K, H]
@@ -130,5 +123,5 @@ class _CompiledLabels:
         d_label = self.tokens.by_token(d_label)[..., None]
         return (
             d_queries + tf.reduce_sum(self.keys * d_label, 1),
-            add_at(d_keys, self.label_at[..., None], self.queries * d_label),
+            self.runtime.add_at(d_keys, self.label_at[..., None], self.queries * d_label),
         )

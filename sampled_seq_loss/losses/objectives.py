@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from sampled_seq_loss.batch.packing import Tokens
-from sampled_seq_loss.projection.logits import drop, exponentiate
+from sampled_seq_loss.base.tensors import drop
+from sampled_seq_loss.base.types import Objective
+from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.projection.log_sum_exp import LogSumExp
 from sampled_seq_loss.sampling.candidates import Candidates
-from sampled_seq_loss.sampling.groups import Groups
 
 # Some `[N]` numbers, and the function from their gradients to that of the `[N, S]` logits.
 Summary = tuple[list[tf.Tensor], Callable[..., tf.Tensor]]
@@ -18,10 +19,8 @@ class Softmax:
 
     keeps_hits = False
 
-    def __init__(
-        self, tokens: Tokens, groups: Groups, candidates: Candidates, smoothing: float
-    ) -> None:
-        self.tokens, self.groups, self.candidates = tokens, groups, candidates
+    def __init__(self, tokens: Tokens, candidates: Candidates, smoothing: float) -> None:
+        self.tokens, self.groups, self.candidates = tokens, candidates.groups, candidates
         self.smoothing, self.corrections = smoothing, self._corrections()
 
     def _corrections(self) -> tf.Tensor:
@@ -36,15 +35,13 @@ class Softmax:
             weights = tf.where(live, self.groups.per_token(self.candidates.weights), 0)
             uncorrected = tf.where(live, logits - self.groups.per_token(self.corrections), 0)
             smoothing_terms = [tf.reduce_sum(x, 1) for x in (weights * uncorrected, weights)]
-        masses, peak = exponentiate(logits)
-        mass = tf.reduce_sum(masses, 1)
+        total, masses = LogSumExp.of(logits)
 
         def backward(d_log_mass: tf.Tensor, *d_terms: tf.Tensor) -> tf.Tensor:
-            d_logits = masses * tf.math.divide_no_nan(d_log_mass, mass)[:, None]
+            d_logits = masses * tf.math.divide_no_nan(d_log_mass, total.mass)[:, None]
             return d_logits + weights * d_terms[0][:, None] if self.smoothing else d_logits
 
-        # Any live candidate makes the mass at least 1. Without one, the peak is very negative.
-        return [peak + tf.math.log(tf.maximum(mass, 0.5)), *smoothing_terms], backward
+        return [total.result(), *smoothing_terms], backward
 
     def losses(self, label_logits: tf.Tensor, summary: list[tf.Tensor]) -> tf.Tensor:
         """The `[N]` losses, from the `[L]` uncorrected logits of the labels."""
@@ -108,4 +105,4 @@ class NoiseContrast(Softmax):
         return losses + (tokens.count_labels() - 1) * as_noise
 
 
-OBJECTIVES = {"softmax": Softmax, "nce": NoiseContrast}
+OBJECTIVES: dict[Objective, type[Softmax]] = {"softmax": Softmax, "nce": NoiseContrast}

@@ -1,43 +1,67 @@
 """Each token's dot products with its group's candidates, and their gradients."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import size_of
-from sampled_seq_loss.base.indexing import add_at, after_zeros
-from sampled_seq_loss.base.private_apis import in_xla
-from sampled_seq_loss.projection.logits import Scoring
+from sampled_seq_loss.base.indexing import after_zeros
+from sampled_seq_loss.base.tensors import size_of
+from sampled_seq_loss.base.types import Size
+from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.projection.inputs import Projection
+from sampled_seq_loss.sampling.candidates import Candidates
 from sampled_seq_loss.sampling.groups import Groups
 
 # Candidates' rows are gathered for a few tiles at a time, as all would take G * S * H numbers.
 # On the CPU a chunk should stay in the cache; a compiled program wants few, large products.
 _CHUNK_NUMBERS, _XLA_CHUNK_NUMBERS = 2**20, 2**27
 
+_LoopValues = tuple[tf.Tensor | tf.TensorArray, ...]
 Backward = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
 
+class Rows(NamedTuple):
+    """The table's rows for the U distinct ids among the candidates and the labels."""
+
+    embeddings: tf.Tensor  # [U, H]
+    bias: tf.Tensor  # [U]
+    drawn_at: tf.Tensor  # [G, S], where each candidate is among them
+    label_at: tf.Tensor  # [L]
+
+
+def read_rows(projection: Projection, candidates: Candidates, tokens: Tokens) -> Rows:
+    """Reads each row once, which is what puts it once in the gradient."""
+    drawn, labels = candidates.ids, tokens.labels
+    with tf.control_dependencies([tokens.hidden]):  # See `Runtime.allow_shared_reads`.
+        ids, places = projection.runtime.distinct(tf.concat([tf.reshape(drawn, [-1]), labels], 0))
+        rows, bias = projection.table.read(ids, projection.scorer.dtype)
+    drawn_at, label_at = tf.split(places, [tf.size(drawn), tf.size(labels)])
+    drawn_at = tf.ensure_shape(tf.reshape(drawn_at, tf.shape(drawn)), drawn.shape)
+    return Rows(rows, bias, drawn_at, label_at)
+
+
 def candidate_products(
-    scoring: Scoring, groups: Groups, queries: tf.Tensor, keys: tf.Tensor, drawn_at: tf.Tensor
+    projection: Projection, groups: Groups, queries: tf.Tensor, keys: tf.Tensor, drawn_at: tf.Tensor
 ) -> tuple[tf.Tensor, Backward]:
     """`queries[n] . keys[drawn_at[group of n, s]]` as `[N, S]`.
 
     Also returns the function from that result's gradient to those of `queries` and `keys`.
     """
     if groups.slots is not None:
-        chunks = _Chunks(scoring, groups, queries, keys, drawn_at)
+        chunks = _Chunks(projection, groups, queries, keys, drawn_at)
         return chunks.forward(), chunks.backward
-    # Outside XLA a single draw has no copies and its rows were fetched first, so they lead `keys`.
-    drawn = tf.gather(keys, drawn_at[0]) if in_xla() else keys[: tf.size(drawn_at)]
+    scorer, compiled = projection.scorer, projection.runtime.compiled
+    # Outside XLA a single draw has no copies and its rows were read first, so they lead `keys`.
+    drawn = tf.gather(keys, drawn_at[0]) if compiled else keys[: tf.size(drawn_at)]
 
     def backward(d_products: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        d_queries, d_drawn = scoring.backpropagate(d_products, queries, drawn)
-        if in_xla():
+        d_queries, d_drawn = scorer.backpropagate(d_products, queries, drawn)
+        if compiled:
             return d_queries, tf.scatter_nd(drawn_at[0, :, None], d_drawn, tf.shape(keys))
         return d_queries, tf.concat([d_drawn, tf.zeros_like(keys[tf.size(drawn_at) :])], 0)
 
-    return scoring.product(queries, drawn, transpose_b=True), backward
+    return scorer.product(queries, drawn, transpose_b=True), backward
 
 
 class _Chunks:
@@ -45,16 +69,17 @@ class _Chunks:
 
     def __init__(
         self,
-        scoring: Scoring,
+        projection: Projection,
         groups: Groups,
         queries: tf.Tensor,
         keys: tf.Tensor,
         drawn_at: tf.Tensor,
     ) -> None:
-        self.scoring, self.slots, self.keys = scoring, groups.slots, keys
+        self.scorer, self.runtime = projection.scorer, projection.runtime
+        self.slots, self.keys = groups.slots, keys
         self.queries = after_zeros(queries)
         self.num_sampled, self.hidden_size = size_of(drawn_at, 1), int(keys.shape[1])
-        numbers = _XLA_CHUNK_NUMBERS if in_xla() else _CHUNK_NUMBERS
+        numbers = _XLA_CHUNK_NUMBERS if self.runtime.compiled else _CHUNK_NUMBERS
         if tf.executing_eagerly():
             # Eagerly, every chunk copies the keys' gradient; larger chunks keep that linear.
             numbers = max(numbers, keys.shape.num_elements())
@@ -63,7 +88,7 @@ class _Chunks:
         self.count = tf.maximum((num_tiles + most - 1) // most, 1)
         size = (num_tiles + self.count - 1) // self.count
 
-        def in_chunks(tiles: tf.Tensor, columns: Any) -> tf.Tensor:
+        def in_chunks(tiles: tf.Tensor, columns: Size) -> tf.Tensor:
             filled_up = tf.pad(tiles, [[0, self.count * size - num_tiles], [0, 0]])
             return tf.reshape(filled_up, [self.count, size, columns])
 
@@ -71,23 +96,24 @@ class _Chunks:
         self.token_at = in_chunks(groups.tile(tf.range(tf.size(groups.of_token)) + 1), groups.width)
 
     def forward(self) -> tf.Tensor:
-        def step(chunk: tf.Tensor, products: tf.TensorArray) -> tuple[Any, ...]:
+        def step(chunk: tf.Tensor, products: tf.TensorArray) -> _LoopValues:
             queries, drawn = self._operands(chunk)
             # The CPU's batched product is three times slower with `transpose_b`.
-            flipped = self.scoring.product(drawn, tf.linalg.matrix_transpose(queries))
+            flipped = self.scorer.product(drawn, tf.linalg.matrix_transpose(queries))
             return chunk + 1, products.write(chunk, tf.linalg.matrix_transpose(flipped))
 
         (products,) = self._loop(step)
         products = self._per_token(products, self.num_sampled)
-        return tf.stop_gradient(products) if in_xla() else products  # See `opaque_gradient`.
+        # See `opaque_gradient`.
+        return tf.stop_gradient(products) if self.runtime.compiled else products
 
     def backward(self, d_products: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         d_products = after_zeros(d_products)
 
-        def step(chunk: tf.Tensor, d_queries: tf.TensorArray, d_keys: tf.Tensor) -> tuple[Any, ...]:
+        def step(chunk: tf.Tensor, d_queries: tf.TensorArray, d_keys: tf.Tensor) -> _LoopValues:
             d_chunk = tf.gather(d_products, self.token_at[chunk])
-            more_d_queries, d_drawn = self.scoring.backpropagate(d_chunk, *self._operands(chunk))
-            d_keys = add_at(d_keys, self.drawn_at[chunk][..., None], d_drawn)
+            more_d_queries, d_drawn = self.scorer.backpropagate(d_chunk, *self._operands(chunk))
+            d_keys = self.runtime.add_at(d_keys, self.drawn_at[chunk][..., None], d_drawn)
             return chunk + 1, d_queries.write(chunk, more_d_queries), d_keys
 
         d_queries, d_keys = self._loop(step, tf.zeros_like(self.keys))
@@ -97,9 +123,9 @@ class _Chunks:
         queries = tf.gather(self.queries, self.token_at[chunk])
         return queries, tf.gather(self.keys, self.drawn_at[chunk])
 
-    def _loop(self, step: Callable[..., tuple[Any, ...]], *sums: tf.Tensor) -> Any:
+    def _loop(self, step: Callable[..., _LoopValues], *sums: tf.Tensor) -> _LoopValues:
         start = (0, tf.TensorArray(self.keys.dtype, self.count), *sums)
         return tf.while_loop(lambda i, *_: i < self.count, step, start, parallel_iterations=2)[1:]
 
-    def _per_token(self, chunks: tf.TensorArray, columns: Any) -> tf.Tensor:
+    def _per_token(self, chunks: tf.TensorArray, columns: Size) -> tf.Tensor:
         return tf.gather(tf.reshape(chunks.stack(), [-1, columns]), self.slots)

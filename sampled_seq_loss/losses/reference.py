@@ -3,29 +3,28 @@
 import tensorflow as tf
 
 from sampled_seq_loss.base.indexing import take, with_dense_gradient
-from sampled_seq_loss.base.private_apis import in_xla
-from sampled_seq_loss.batch.packing import Tokens
-from sampled_seq_loss.projection.exclusion import Exclusion
-from sampled_seq_loss.projection.logits import Scoring
-from sampled_seq_loss.projection.table import Table
+from sampled_seq_loss.base.types import Negatives, Objective
+from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.losses.products import read_rows
+from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.sampling.candidates import Candidates
-from sampled_seq_loss.sampling.groups import Groups
 
 
 def check_supported(
-    tokens: Tokens, table: Table, scoring: Scoring, exclusion: Exclusion | None, negatives: str
+    tokens: Tokens, projection: Projection, negatives: Negatives, smoothing: float
 ) -> None:
-    """Refuses the options that TensorFlow's op lacks."""
+    """Fails for the options that TensorFlow's op lacks."""
+    table, scorer, names = projection.table, projection.scorer, tokens.source.names
     lacking = {
         f"negatives={negatives!r}": negatives not in ("batch", "sequence"),
-        f"`hidden` of {tokens.input_dtype.name}": tokens.input_dtype != tf.float32,
+        f"{names.hidden} of {tokens.source.dtype.name}": tokens.source.dtype != tf.float32,
         f"`embeddings` of {table.dtype.name}": table.dtype != tf.float32,
-        f"label_smoothing={scoring.smoothing}": scoring.smoothing > 0,
-        "similarity='cosine'": scoring.cosine,
-        "a `temperature` other than 1.0": scoring.temperature is not None,
-        "`exclude`": exclusion is not None,
-        "`labels` with several true classes a step": tokens.shares is not None,
-        "jit_compile=True": in_xla(),
+        f"label_smoothing={smoothing}": smoothing > 0,
+        "similarity='cosine'": scorer.cosine,
+        "a `temperature` other than 1.0": scorer.temperature is not None,
+        "`exclude`": projection.exclusion is not None,
+        f"{names.labels} with several true classes a step": tokens.shares is not None,
+        "jit_compile=True": projection.runtime.compiled,
     }
     if any(lacking.values()):
         raise ValueError(
@@ -37,10 +36,11 @@ def check_supported(
 
 
 def reference_losses(
-    tokens: Tokens, table: Table, groups: Groups, candidates: Candidates, objective: str
+    tokens: Tokens, projection: Projection, candidates: Candidates, objective: Objective
 ) -> tf.Tensor:
     """The `[N]` sampled losses."""
-    rows, bias, drawn_at, label_at = table.fetch(candidates.ids, tokens.labels, tf.float32)
+    groups = candidates.groups
+    rows, bias, drawn_at, label_at = read_rows(projection, candidates, tokens)
     # The op gets a small table, of the candidates and then the labels, so that the gradient of
     # the real table has each row once.
     in_play = tf.concat([groups.per_tile(drawn_at), groups.tile(label_at)], -1)
@@ -66,7 +66,7 @@ def reference_losses(
 
 
 def _tile_losses(
-    objective: str,
+    objective: Objective,
     hidden: tf.Tensor,
     rows: tf.Tensor,
     bias: tf.Tensor,

@@ -1,49 +1,59 @@
-"""The public losses. Each packs, scores and reduces."""
+"""The sampled softmax: pack, draw, score, reduce."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import as_tensor, is_number, one_of, poison
-from sampled_seq_loss.base.private_apis import in_xla
 from sampled_seq_loss.base.tracing import without_autograph
-from sampled_seq_loss.batch.reduction import reduce
-from sampled_seq_loss.losses import reference as _reference
-from sampled_seq_loss.losses.objectives import OBJECTIVES
-from sampled_seq_loss.projection.inputs import Problem, check_sampling, prepare
-from sampled_seq_loss.sampling.samplers import SampleRequest
+from sampled_seq_loss.base.types import (
+    DenseOrRagged,
+    Flag,
+    Implementation,
+    Negatives,
+    Objective,
+    RaggedLike,
+    Reduction,
+    ScalarLike,
+    SeedLike,
+    Similarity,
+    TableLike,
+    TensorLike,
+)
+from sampled_seq_loss.batch.padding import Padding
+from sampled_seq_loss.batch.reduction import names_for, reduce
+from sampled_seq_loss.losses.scoring import Scoring, read_training, sampled_or_exact, score
+from sampled_seq_loss.projection.inputs import OutputLayer, Projection, pack_inputs
+from sampled_seq_loss.sampling.drawing import Sampling, draw
+from sampled_seq_loss.sampling.request import Sampler
 
 
 @without_autograph
 def sampled_softmax_loss(
-    labels: Any,
-    hidden: Any,
-    embeddings: Any,
-    bias: Any = None,
+    labels: RaggedLike,
+    hidden: RaggedLike,
+    embeddings: TableLike,
+    bias: TableLike | None = None,
     *,
     num_sampled: int,
-    weights: Any = None,
-    lengths: Any = None,
+    weights: RaggedLike | None = None,
+    lengths: TensorLike | None = None,
     ignore_class: int | None = None,
     max_tokens: int | None = None,
-    sampler: Callable[[SampleRequest], Any] | None = None,
-    negatives: str = "batch",
-    seed: Any = None,
-    sampled_values: Any = None,
-    likely: Any = None,
-    objective: str = "softmax",
-    reduction: str = "mean",
-    normalizer: Any = None,
+    sampler: Sampler | None = None,
+    negatives: Negatives = "batch",
+    seed: SeedLike | None = None,
+    sampled_values: Sequence[RaggedLike] | None = None,
+    likely: RaggedLike | None = None,
+    objective: Objective = "softmax",
+    reduction: Reduction = "mean",
+    normalizer: ScalarLike | None = None,
     label_smoothing: float = 0.0,
-    similarity: str = "dot",
-    temperature: Any = 1.0,
-    exclude: Any = None,
-    training: Any = True,
-    implementation: str = "fused",
-) -> Any:
+    similarity: Similarity = "dot",
+    temperature: ScalarLike = 1.0,
+    exclude: RaggedLike | None = None,
+    training: Flag = True,
+    implementation: Implementation = "fused",
+) -> DenseOrRagged:
     """Softmax cross-entropy of each label against a sample of the other classes.
 
     With `z[c] = (similarity(hidden, embeddings[c]) + bias[c]) / temperature - log(Q[c])`, where
@@ -55,40 +65,41 @@ def sampled_softmax_loss(
 
     Args:
         labels: `[B, T]` ids, dense or ragged; or `[N]` with `hidden` of `[N, H]`. A further
-            axis holds several true classes a step, and the loss is the mean over the real ones.
+            axis holds several true classes a step, and the result is the mean over the real ones.
         hidden: `[B, T, H]`, dense or ragged: the input of the output projection. Its time axis
             may differ from that of `labels` by padding. A Keras mask on it marks padding.
-        embeddings: `[V, H]`, a tensor or variable, or a list of consecutive blocks of rows.
+        embeddings: The `[V, H]` table: a tensor, a variable, or a list of consecutive blocks of
+            its rows.
         bias: `[V]` in the same forms, or None.
         num_sampled: S, the number of ids in a draw. From V on, the loss is the full softmax.
             With `likely` it may be 0.
-        weights: A scalar, `[B, 1]` or `[B, T]`. Zero or False marks padding.
-        lengths: `[B]`. Later steps are padding.
+        weights: A scalar, `[B, 1]` or `[B, T]` that scales each loss. Zero or False marks padding.
+        lengths: `[B]`, the number of real steps in each row. Later steps are padding.
         ignore_class: A label that marks padding. It may be negative.
-        max_tokens: The most real tokens that a batch may have. Under XLA the loss then pays for
+        max_tokens: The most real tokens that a batch may have. Under XLA the call then pays for
             that many, and not for all `B * T` positions.
-        sampler: `LogUniformSampler()` by default, which needs ids sorted from most to least
-            frequent. For any other order pass a `UnigramSampler`. See `SampleRequest` for
-            writing your own.
+        sampler: Draws the candidates. The default, `LogUniformSampler()`, needs ids sorted from
+            most to least frequent. For any other order pass a `UnigramSampler`.
         negatives: Which tokens share a draw: those of the `"batch"`, of a `"sequence"` or of a
-            `"timestep"`; or with `"token"`, none.
-        seed: None or an int, for new negatives at every call, reproducible outside XLA; a
-            `keras.random.SeedGenerator`, reproducible everywhere; or a `[2]` integer tensor,
-            which makes the call a pure function.
+            `"timestep"`. With `"token"`, each has its own.
+        seed: None or an int gives new negatives at every call, and an int is reproducible outside
+            XLA. A `keras.random.SeedGenerator` is reproducible everywhere. A `[2]` integer tensor
+            makes the call a pure function.
         sampled_values: Your own draw, `(ids, true_expected_count, sampled_expected_count)`,
             shaped `[S]`, `[B, T]`, `[S]`. The first and last are `[B, S]`, `[T, S]` or
             `[B, T, S]` with negatives per sequence, timestep or token.
         likely: `[K]`, `[B, K]` or `[B, J, K]` ids, dense or ragged, that are candidates for
-            certain, beside the S drawn ones. -1 is padding. They must not depend on the labels.
+            certain, beside the drawn ones. -1 is padding. They must not depend on the labels.
         objective: `"softmax"`, or `"nce"` for the loss of `tf.nn.nce_loss`.
-        reduction: The weighted sum over that of the weights (`"mean"`), over the number of real
-            tokens (`"mean_nonzero"`) or over B (`"mean_over_sequences"`); or `"sum"`,
-            `"per_sequence"` (`[B]` sums) or `"none"` (`[B, T]`, zero at padding).
+        reduction: `"mean"` divides the weighted sum by that of the weights, `"mean_nonzero"` by
+            the number of real tokens, and `"mean_over_sequences"` by B. `"sum"` does not divide,
+            `"per_sequence"` gives `[B]` sums, and `"none"` gives `[B, T]` with zero at padding.
         normalizer: A scalar that replaces a mean's denominator.
         label_smoothing: The share of the target that is spread evenly over the classes.
-        similarity: `"dot"` or `"cosine"`.
+        similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
         temperature: A positive number or scalar tensor that divides the logits.
-        exclude: `[K]` or `[B, K]` ids, dense or ragged, that get no probability.
+        exclude: Ids that get no probability: `[K]` for the batch or `[B, K]` for each row, dense
+            or ragged. -1 is padding.
         training: A bool or a scalar tensor. False gives the exact loss.
         implementation: `"fused"`, or `"tf.nn"`, the slower reference that calls TensorFlow's op.
 
@@ -97,180 +108,34 @@ def sampled_softmax_loss(
         table variable is `tf.IndexedSlices` with each row once.
 
     Raises:
-        ValueError, TypeError: For a bad option, shape or type.
-        tf.errors.InvalidArgumentError: For a bad value. Under XLA its token's loss is NaN.
+        ValueError: For a bad option or shape.
+        TypeError: For a bad type.
+        tf.errors.InvalidArgumentError: For a bad value. Under XLA its token's result is NaN.
 
-    >>> labels = tf.constant([[3, 1, 4], [5, 0, 0]])
-    >>> hidden, table = tf.random.normal([2, 3, 8]), tf.Variable(tf.zeros([40000, 8]))
-    >>> with tf.GradientTape() as tape:
-    ...     loss = sampled_softmax_loss(labels, hidden, table, num_sampled=64, ignore_class=0)
-    >>> len(tape.gradient(loss, table).indices) <= 64 + 4
-    True
+    Examples:
+        >>> labels = tf.constant([[3, 1, 4], [5, 0, 0]])
+        >>> hidden, table = tf.random.normal([2, 3, 8]), tf.Variable(tf.zeros([40000, 8]))
+        >>> with tf.GradientTape() as tape:
+        ...     loss = sampled_softmax_loss(labels, hidden, table, num_sampled=64, ignore_class=0)
+        >>> len(tape.gradient(loss, table).indices) <= 64 + 4
+        True
 
     Reference: Jean et al. 2015, "On Using Very Large Target Vocabulary for Neural Machine
     Translation".
     """
-    check_sampling(num_sampled, negatives, sampler)
-    check_objective(objective, label_smoothing)
-    num_sampled = int(num_sampled)
-    one_of("implementation", implementation, ("fused", "tf.nn"))
-    if sampler is not None and sampled_values is not None:
-        raise ValueError("Pass either `sampler` or `sampled_values`. Received: both.")
+    layer = OutputLayer(embeddings, bias, similarity, temperature)
+    padding = Padding(weights, lengths, ignore_class, max_tokens)
+    sampling = Sampling(num_sampled, sampler, negatives, seed, sampled_values, likely)
+    scoring = Scoring(objective, label_smoothing, implementation)
     training = read_training(training)
-    problem = prepare(
-        labels,
-        hidden,
-        embeddings,
-        bias,
-        weights=weights,
-        lengths=lengths,
-        max_tokens=max_tokens,
-        ignore_class=ignore_class,
-        label_smoothing=label_smoothing,
-        similarity=similarity,
-        temperature=temperature,
-        exclude=exclude,
-    )
-    tokens, table = problem.tokens, problem.table
-    if implementation == "tf.nn":
-        _reference.check_supported(tokens, table, problem.scoring, problem.exclusion, negatives)
 
-    def sampled(problem: Problem) -> tf.Tensor:
-        draw = problem.draw(num_sampled, negatives, sampler, seed, likely, sampled_values, training)
-        if implementation == "tf.nn":
-            losses = _reference.reference_losses(tokens, table, *draw, objective)
-        else:
-            losses = problem.sampled(*draw, OBJECTIVES[objective])
-        return poison(losses, draw[1].bad)
+    tokens, projection = pack_inputs(labels, hidden, layer, padding, exclude, names_for(reduction))
+    scoring.check_supports(tokens, projection, negatives)
 
-    if training is False or num_sampled >= table.vocab_size:
-        losses = problem.exact()
-    elif training is True:
-        losses = sampled(problem)
-    elif in_xla():
-        # XLA loses static sizes between a `tf.cond` and its gradient. So both losses are in the
-        # program, and the costly one skips its loops when it is not wanted.
-        dense = dataclasses.replace(problem, table=table.as_dense())
-        losses = tf.where(training, sampled(dense), problem.exact(~training))
-    else:
-        losses = tf.cond(training, lambda: sampled(problem), problem.exact)
+    def sampled(projection: Projection) -> tf.Tensor:
+        candidates = draw(tokens, projection, sampling, training)
+        return score(tokens, projection, candidates, scoring)
+
+    samples = training if num_sampled < projection.table.vocab_size else False
+    losses = sampled_or_exact(samples, sampled, tokens, projection, scoring)
     return reduce(losses, tokens, reduction, normalizer)
-
-
-@without_autograph
-def full_softmax_loss(
-    labels: Any,
-    hidden: Any,
-    embeddings: Any,
-    bias: Any = None,
-    *,
-    weights: Any = None,
-    lengths: Any = None,
-    ignore_class: int | None = None,
-    max_tokens: int | None = None,
-    reduction: str = "mean",
-    normalizer: Any = None,
-    label_smoothing: float = 0.0,
-    similarity: str = "dot",
-    temperature: Any = 1.0,
-    exclude: Any = None,
-) -> Any:
-    """Exact softmax cross-entropy, without ever holding the `[B, T, V]` logits.
-
-    With `z[c] = (similarity(hidden, embeddings[c]) + bias[c]) / temperature`, a token's loss is
-    `log(sum(exp(z))) - z[label]`. The classes are visited in blocks, forward and backward, so it
-    serves for evaluation and for training at any V.
-
-    The arguments, result and errors are those of `sampled_softmax_loss`, except that the
-    table's gradient is dense.
-
-    >>> labels, hidden, table = [[3, 1, 4], [5, 0, 0]], tf.ones([2, 3, 8]), tf.zeros([50000, 8])
-    >>> loss = full_softmax_loss(labels, hidden, table, lengths=[3, 1])
-    >>> round(float(loss), 3)  # ln 50,000
-    10.82
-    """
-    problem = prepare(
-        labels,
-        hidden,
-        embeddings,
-        bias,
-        weights=weights,
-        lengths=lengths,
-        max_tokens=max_tokens,
-        ignore_class=ignore_class,
-        label_smoothing=label_smoothing,
-        similarity=similarity,
-        temperature=temperature,
-        exclude=exclude,
-    )
-    return reduce(problem.exact(), problem.tokens, reduction, normalizer)
-
-
-@without_autograph
-def token_log_probs(
-    labels: Any,
-    hidden: Any,
-    embeddings: Any,
-    bias: Any = None,
-    *,
-    weights: Any = None,
-    lengths: Any = None,
-    ignore_class: int | None = None,
-    max_tokens: int | None = None,
-    similarity: str = "dot",
-    temperature: Any = 1.0,
-    exclude: Any = None,
-) -> Any:
-    """The exact natural log of each label's probability, for scoring.
-
-    The arguments and errors are those of `sampled_softmax_loss`, except that `weights` only
-    marks padding and scales nothing.
-
-    Returns:
-        `[B, T]`, zero at padding, so that a row's sum is its sequence's log-probability. It is
-        ragged for ragged input, and `[N]` for `hidden` of `[N, H]`. A step with several labels
-        gets their mean.
-
-    >>> labels, hidden, table = [[3, 1], [2, 0]], tf.ones([2, 2, 8]), tf.zeros([4, 8])
-    >>> scores = token_log_probs(labels, hidden, table, lengths=[2, 1])
-    >>> tf.exp(tf.reduce_sum(scores, 1)).numpy().round(4).tolist()
-    [0.0625, 0.25]
-    """
-    problem = prepare(
-        labels,
-        hidden,
-        embeddings,
-        bias,
-        weights=weights,
-        lengths=lengths,
-        max_tokens=max_tokens,
-        ignore_class=ignore_class,
-        label_smoothing=0.0,
-        similarity=similarity,
-        temperature=temperature,
-        exclude=exclude,
-    )
-    return reduce(-problem.exact(), problem.tokens.unweighted(), "none", None)
-
-
-def check_objective(objective: str, label_smoothing: Any) -> None:
-    """Requires a known objective that has the other options."""
-    one_of("objective", objective, OBJECTIVES)
-    if objective == "nce" and is_number(label_smoothing) and label_smoothing:
-        raise ValueError(
-            f"With objective='nce', `label_smoothing` must be 0. Received: {label_smoothing!r}."
-        )
-
-
-def read_training(training: Any) -> Any:
-    """True, False, or a tensor whose value is not known yet."""
-    if isinstance(training, bool | np.bool_):
-        return bool(training)
-    message = "`training` must be a bool or a scalar bool tensor. Received: {!r}."
-    if training is None:
-        raise TypeError(message.format(None) + " In a Keras `call`, pass bool(training).")
-    flag = as_tensor("training", training)
-    if flag.dtype != tf.bool or flag.shape.rank != 0:
-        raise TypeError(message.format(training))
-    known = tf.get_static_value(flag)
-    return flag if known is None else bool(known)

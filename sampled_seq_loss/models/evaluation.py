@@ -1,17 +1,20 @@
 """Keras metrics on the real tokens, without the logits of a whole batch."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import poison
-from sampled_seq_loss.base.private_apis import as_compiled, in_xla
-from sampled_seq_loss.batch.packing import Tokens
+from sampled_seq_loss.base.guards import nan_where
+from sampled_seq_loss.base.private_apis import as_compiled, rename_metric
+from sampled_seq_loss.base.types import Config
 from sampled_seq_loss.batch.padding import is_ignored
+from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.models.perplexity import Perplexity
+
+MetricLike: TypeAlias = str | keras.metrics.Metric | Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 # Metrics get whole rows of about this many logits at a time. Each chunk reads the whole table,
 # so there is a least number of rows too.
@@ -29,19 +32,21 @@ _FOR_IDS_AND_LOGITS = (
 class TokenMetrics:
     """The metrics of one `compile`."""
 
-    def __init__(self, metrics: Any, weighted_metrics: Any) -> None:
+    def __init__(
+        self, metrics: Sequence[MetricLike] | None, weighted_metrics: Sequence[MetricLike] | None
+    ) -> None:
         self._plain = _read_metrics("metrics", metrics)
         self._weighted = _read_metrics("weighted_metrics", weighted_metrics)
         taken = ["loss", *(metric.name for metric in self._plain)]
         for metric in self._weighted:
             if metric.name in taken and metric not in self._plain:
-                metric.name = f"weighted_{metric.name}"
+                rename_metric(metric, f"weighted_{metric.name}")
             taken.append(metric.name)
         if len(set(taken)) < len(taken):
             raise ValueError(f"Each metric must have its own `name`. Received: {taken[1:]}.")
         self.for_keras = as_compiled([*self._plain, *self._weighted])
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         """The arguments of `compile` that make these metrics again."""
         lists = {"metrics": self._plain, "weighted_metrics": self._weighted}
         return keras.saving.serialize_keras_object(lists)
@@ -51,7 +56,7 @@ class TokenMetrics:
     ) -> None:
         """Adds a batch, given its `[N]` exact losses and the function from states to logits."""
         ones, weights = (
-            poison(tf.where(tokens.real, tokens.pick(grid), 0), tokens.any_bad())
+            nan_where(tf.where(tokens.real, tokens.pick(grid), 0), tokens.any_invalid())
             for grid in (tokens.unweighted().weights, tokens.weights)
         )
         pairs = [(metric, ones) for metric in self._plain]
@@ -73,7 +78,7 @@ class TokenMetrics:
 
 
 def _update_in_chunks(
-    pairs: list[tuple[Any, tf.Tensor]],
+    pairs: list[tuple[keras.metrics.Metric, tf.Tensor]],
     tokens: Tokens,
     vocab_size: int,
     project: Callable[..., tf.Tensor],
@@ -83,10 +88,11 @@ def _update_in_chunks(
 
     def add_chunk(start: tf.Tensor) -> list[tf.Tensor]:
         # Under XLA the last chunk is filled up, with weight zero.
-        places = start + tf.range(width if in_xla() else tf.minimum(width, size - start))
+        count = width if tokens.runtime.compiled else tf.minimum(width, size - start)
+        places = start + tf.range(count)
         inside, places = places < size, tf.minimum(places, size - 1)
         states = tf.gather(tokens.hidden, tf.gather(owners, places))
-        logits = project(tf.cast(states, tokens.input_dtype))
+        logits = project(tf.cast(states, tokens.source.dtype))
         labels = tf.gather(tokens.labels, places)
         for metric, weights in pairs:
             shares = tf.where(inside, tf.gather(weights, places), 0)
@@ -96,7 +102,9 @@ def _update_in_chunks(
     tf.while_loop(lambda start: start < size, add_chunk, [0], parallel_iterations=1)
 
 
-def _read_metrics(name: str, identifiers: Any) -> list[keras.metrics.Metric]:
+def _read_metrics(
+    name: str, identifiers: Sequence[MetricLike] | None
+) -> list[keras.metrics.Metric]:
     if identifiers is None:
         return []
     if not isinstance(identifiers, list | tuple):
@@ -104,7 +112,7 @@ def _read_metrics(name: str, identifiers: Any) -> list[keras.metrics.Metric]:
     return [_read_metric(name, identifier) for identifier in identifiers]
 
 
-def _read_metric(name: str, identifier: Any) -> keras.metrics.Metric:
+def _read_metric(name: str, identifier: MetricLike) -> keras.metrics.Metric:
     if identifier in ("accuracy", "acc"):
         return keras.metrics.SparseCategoricalAccuracy(identifier)
     metric = Perplexity() if identifier == "perplexity" else keras.metrics.get(identifier)
@@ -120,7 +128,7 @@ def _read_metric(name: str, identifier: Any) -> keras.metrics.Metric:
     return keras.metrics.MeanMetricWrapper(metric, name=label)
 
 
-def _takes_ids_and_logits(metric: Any) -> bool:
+def _takes_ids_and_logits(metric: keras.metrics.Metric) -> bool:
     if type(metric) is keras.metrics.SparseCategoricalCrossentropy:
         return bool(metric.get_config()["from_logits"])
     kind = metric if inspect.isfunction(metric) else type(metric)

@@ -1,35 +1,48 @@
 """The output layer for Keras."""
 
+import dataclasses
 import math
 import random
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import (
-    is_integer,
-    is_number,
-    require_positive_int,
-    size_of,
-    type_of_sums,
-)
+from sampled_seq_loss.base.checks import is_integer, is_number, require_positive_int
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, restore, serializable
+from sampled_seq_loss.base.names import LOSS_NAMES, ArgumentNames
+from sampled_seq_loss.base.private_apis import set_untracked
+from sampled_seq_loss.base.tensors import sizes_of, type_of_sums
 from sampled_seq_loss.base.tracing import without_autograph
+from sampled_seq_loss.base.types import (
+    Config,
+    DenseOrRagged,
+    Flag,
+    Negatives,
+    Objective,
+    RaggedLike,
+    Shape,
+    Similarity,
+)
 from sampled_seq_loss.batch.budget import check_max_tokens
-from sampled_seq_loss.batch.packing import read_hidden
 from sampled_seq_loss.batch.padding import check_ignore_class
 from sampled_seq_loss.batch.sequences import is_ragged
-from sampled_seq_loss.losses.sampled import check_objective, read_training, sampled_softmax_loss
-from sampled_seq_loss.projection.inputs import check_sampling
-from sampled_seq_loss.projection.logits import read_scoring
-from sampled_seq_loss.projection.table import read_table
+from sampled_seq_loss.batch.states import read_states
+from sampled_seq_loss.losses.sampled import sampled_softmax_loss
+from sampled_seq_loss.losses.scoring import Scoring, read_training
+from sampled_seq_loss.projection.exclusion import Exclusion
+from sampled_seq_loss.projection.inputs import OutputLayer, read_projection
+from sampled_seq_loss.projection.logits import check_logit_options
 from sampled_seq_loss.sampling.bias import UnigramBias
+from sampled_seq_loss.sampling.drawing import check_sampling
+from sampled_seq_loss.sampling.frequencies import Floats, require_classes
 from sampled_seq_loss.sampling.in_batch import InBatchSampler
-from sampled_seq_loss.sampling.samplers import SampleRequest, UnigramSampler
-from sampled_seq_loss.sampling.frequencies import require_classes
+from sampled_seq_loss.sampling.request import Sampler
+from sampled_seq_loss.sampling.samplers import UnigramSampler
+
+InitializerLike: TypeAlias = str | keras.initializers.Initializer | Callable[..., tf.Tensor]
 
 # The layer's attributes that are arguments of `sampled_softmax_loss`.
 _LOSS_OPTIONS = (
@@ -60,17 +73,22 @@ class SampledSoftmax(keras.layers.Layer):
     Args:
         vocab_size: V, the number of classes.
         num_sampled: S, the number of ids in a draw. It may be 0 if the loss gets `likely`.
-        sampler: As for `sampled_softmax_loss`. To be saved, one of your own must be a registered
-            function, or a registered class with `get_config` and `from_config`.
+        sampler: Draws the candidates. The default, `LogUniformSampler()`, needs ids sorted from
+            most to least frequent; for any other order pass a `UnigramSampler`. To be saved, one
+            of your own must be a registered function, or a registered class with `get_config`
+            and `from_config`.
         tie_to: A `keras.layers.Embedding` whose table the layer uses, in place of its own. The
             embedding stays the owner: the table is among its variables, not the layer's.
         use_bias: Whether to add a `[V]` bias.
-        negatives: As for `sampled_softmax_loss`, like the next seven.
-        objective: `"softmax"` or `"nce"`.
-        ignore_class: A label that marks padding.
-        max_tokens: The most real tokens in a batch, in training and in evaluation.
-        label_smoothing: Applies in training only.
-        similarity: `"dot"` or `"cosine"`.
+        negatives: Which tokens share a draw: those of the `"batch"`, of a `"sequence"` or of a
+            `"timestep"`. With `"token"`, each has its own.
+        objective: `"softmax"`, or `"nce"` for the loss of `tf.nn.nce_loss`.
+        ignore_class: A label that marks padding. It may be negative.
+        max_tokens: The most real tokens that a batch may have, in training and in evaluation.
+            Under XLA the loss then pays for that many, and not for all `B * T` positions.
+        label_smoothing: The share of the target that is spread evenly over the classes. It
+            applies in training only.
+        similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
         temperature: A positive number that divides the logits.
         exclude: A list of ids that get no probability. Their logits are -1e30.
         embeddings_initializer: For the layer's own `[V, H]` table.
@@ -81,15 +99,15 @@ class SampledSoftmax(keras.layers.Layer):
         **kwargs: Those of `keras.layers.Layer`, such as `name` and `dtype`.
 
     Attributes:
-        embeddings: The `[V, H]` table, once the layer is built.
         bias: The `[V]` bias, or None.
 
-    >>> head = SampledSoftmax(40000, num_sampled=64, ignore_class=0, embeddings_initializer="zeros")
-    >>> labels, hidden = [[3, 1, 0]], tf.ones([1, 3, 8])
-    >>> head(hidden).shape.as_list()
-    [1, 3, 40000]
-    >>> round(float(head.loss(labels, hidden, training=False)), 3)  # ln 40,000
-    10.597
+    Examples:
+        >>> head = SampledSoftmax(40000, num_sampled=64, ignore_class=0)
+        >>> labels, hidden = [[3, 1, 0]], tf.zeros([1, 3, 8])
+        >>> head(hidden).shape.as_list()
+        [1, 3, 40000]
+        >>> round(float(head.loss(labels, hidden, training=False)), 3)  # ln 40,000
+        10.597
     """
 
     def __init__(
@@ -97,19 +115,19 @@ class SampledSoftmax(keras.layers.Layer):
         vocab_size: int,
         num_sampled: int = 1024,
         *,
-        sampler: Callable[[SampleRequest], Any] | None = None,
+        sampler: Sampler | None = None,
         tie_to: keras.layers.Embedding | None = None,
         use_bias: bool = True,
-        negatives: str = "batch",
-        objective: str = "softmax",
+        negatives: Negatives = "batch",
+        objective: Objective = "softmax",
         ignore_class: int | None = None,
         max_tokens: int | None = None,
         label_smoothing: float = 0.0,
-        similarity: str = "dot",
+        similarity: Similarity = "dot",
         temperature: float = 1.0,
         exclude: Sequence[int] | None = None,
-        embeddings_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = None,
+        embeddings_initializer: InitializerLike = "glorot_uniform",
+        bias_initializer: InitializerLike | None = None,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -118,7 +136,7 @@ class SampledSoftmax(keras.layers.Layer):
         super().__init__(**{"autocast": False} | kwargs)
         require_positive_int("vocab_size", vocab_size)
         check_sampling(num_sampled, negatives, sampler)
-        check_objective(objective, label_smoothing)
+        Scoring(objective, label_smoothing)  # It validates them.
         check_ignore_class(ignore_class)
         check_max_tokens(max_tokens)
         _check_tie(tie_to, vocab_size)
@@ -129,7 +147,7 @@ class SampledSoftmax(keras.layers.Layer):
                 "`temperature` must be a number; pass a learned one to `loss`. "
                 f"Received: {temperature!r}."
             )
-        read_scoring(tf.float32, tf.float32, similarity, temperature, label_smoothing)
+        check_logit_options(similarity, temperature)
         if seed is not None and not (is_integer(seed) and -(2**63) <= seed < 2**63):
             raise ValueError(f"`seed` must be None or an int of 64 bits. Received: {seed!r}.")
         self.vocab_size, self.num_sampled = int(vocab_size), int(num_sampled)
@@ -141,24 +159,16 @@ class SampledSoftmax(keras.layers.Layer):
         self.bias_initializer = keras.initializers.get(bias_initializer)
         self.supports_masking = True
         # Untracked, or a list of the body's and the head's variables would hold the table twice.
-        object.__setattr__(self, "tie_to", tie_to)
+        set_untracked(self, "tie_to", tie_to)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
+        """Creates the variables for hidden states of this shape."""
         if self.built:
             return
-        width = input_shape[-1] if len(input_shape) > 1 else None
-        if width is None:
-            raise ValueError(
-                f"`hidden` must be [B, T, H] or [N, H] with H known. Received: shape {input_shape}."
-            )
+        width = read_width(input_shape, self.tie_to, LOSS_NAMES)
         if self.tie_to is None:
             shape = self.vocab_size, width
             self._table = self._add("embeddings", shape, self.embeddings_initializer)
-        elif width != self.tie_to.output_dim:
-            raise ValueError(
-                f"`hidden` must have the width of `tie_to`, {self.tie_to.output_dim}. Received: "
-                f"shape {input_shape}. End the body with Dense({self.tie_to.output_dim})."
-            )
         elif not self.tie_to.built:
             self.tie_to.build((None,))
         self.bias = None
@@ -178,7 +188,7 @@ class SampledSoftmax(keras.layers.Layer):
             for name, value in (("seed", seed), ("draws", 0))
         )
 
-    def _start_of_bias(self) -> Any:
+    def _start_of_bias(self) -> InitializerLike:
         if self.bias_initializer is not None:
             return self.bias_initializer
         counts = _counts_of(self.sampler)
@@ -188,38 +198,37 @@ class SampledSoftmax(keras.layers.Layer):
             return keras.initializers.Constant(-math.log(self.vocab_size) * self.temperature)
         return "zeros"
 
-    def _add(self, name: str, shape: Any, initializer: Any, **options: Any) -> keras.Variable:
+    def _add(
+        self, name: str, shape: Shape, initializer: InitializerLike, **options: str | bool
+    ) -> keras.Variable:
         return self.add_weight(
             name=name, shape=shape, initializer=initializer, autocast=False, **options
         )
 
     @property
-    def embeddings(self) -> Any:
+    def embeddings(self) -> keras.Variable:
+        """The `[V, H]` table: the layer's own, or that of `tie_to`."""
         return self._table if self.tie_to is None else self.tie_to.embeddings
 
     @without_autograph
-    def call(self, hidden: Any) -> Any:
+    def call(self, hidden: DenseOrRagged) -> DenseOrRagged:
         """The `[..., V]` logits of `[..., H]` states, in float32 or for float64 input in that."""
         if is_ragged(hidden):
             return hidden.with_flat_values(self.call(hidden.flat_values))
-        table = read_table(self.embeddings, self.bias, hidden)
-        scoring = read_scoring(hidden.dtype, table.dtype, self.similarity, self.temperature)
-        dtype = type_of_sums(hidden.dtype, table.dtype)
-        queries = scoring.queries(tf.cast(tf.reshape(hidden, [-1, table.hidden_size]), dtype))
-        keys = scoring.keys(tf.cast(tf.concat(table.embeddings, 0), dtype))
-        logits = scoring.product(queries, keys, transpose_b=True)
-        logits += self._drop_excluded(scoring.offsets(table.whole_bias(dtype)))
-        leading = [size_of(hidden, axis) for axis in range(hidden.shape.rank - 1)]
-        return tf.reshape(logits, [*leading, self.vocab_size])
+        layer = OutputLayer(self.embeddings, self.bias, self.similarity, self.temperature)
+        projection, dropped = read_projection(layer, hidden), None
+        table = projection.table
+        scorer = dataclasses.replace(projection.scorer, dropped_logit=_EXCLUDED_LOGIT)
+        if self.exclude is not None:
+            exclusion = Exclusion.shared(tf.constant(self.exclude, tf.int32), projection.runtime)
+            dropped = exclusion.mask(0, self.vocab_size)
+        queries = scorer.queries(tf.reshape(hidden, [-1, table.hidden_size]))
+        keys = scorer.keys(tf.concat(table.shards, 0))
+        products = scorer.product(queries, keys, transpose_b=True)
+        logits, _ = scorer.logits(products, projection.offsets(), dropped=dropped)
+        return tf.reshape(logits, [*sizes_of(hidden)[:-1], self.vocab_size])
 
-    def _drop_excluded(self, offsets: tf.Tensor) -> tf.Tensor:
-        if self.exclude is None:
-            return offsets
-        ids = tf.constant(self.exclude, tf.int32)
-        excluded = tf.scatter_nd(ids[:, None], tf.ones_like(ids), [self.vocab_size]) > 0
-        return tf.where(excluded, tf.constant(_EXCLUDED_LOGIT, offsets.dtype), offsets)
-
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.vocab_size)
 
     def compute_output_spec(self, hidden: keras.KerasTensor) -> keras.KerasTensor:
@@ -228,7 +237,14 @@ class SampledSoftmax(keras.layers.Layer):
         return keras.KerasTensor(shape, dtype, ragged=hidden.ragged)
 
     @without_autograph
-    def loss(self, labels: Any, hidden: Any, *, training: Any = True, **options: Any) -> Any:
+    def loss(
+        self,
+        labels: RaggedLike,
+        hidden: RaggedLike,
+        *,
+        training: Flag | None = True,
+        **options: Any,
+    ) -> DenseOrRagged:
         """`sampled_softmax_loss` with the layer's table, bias, options and seed.
 
         Args:
@@ -238,9 +254,12 @@ class SampledSoftmax(keras.layers.Layer):
                 training, gives the exact loss without smoothing.
             **options: Any keyword of `sampled_softmax_loss`, such as `weights`, `reduction` or
                 `normalizer`. They override the layer's own.
+
+        Returns:
+            The loss: by default the mean over the real tokens.
         """
         if not self.built:
-            self.build(tuple(read_hidden(hidden)[0].shape.as_list()))
+            self.build(tuple(read_states(hidden).values.shape.as_list()))
         training = read_training(False if training is None else training)
         settings = {name: getattr(self, name) for name in _LOSS_OPTIONS}
         if training is not True and self.label_smoothing:
@@ -261,7 +280,9 @@ class SampledSoftmax(keras.layers.Layer):
     def from_dense(cls, dense: keras.layers.Dense, **kwargs: Any) -> "SampledSoftmax":
         """A built layer with a copy of a trained `Dense` layer's weights, and the same logits.
 
-        `kwargs` go to the constructor. A softmax activation is left off.
+        Args:
+            dense: A built layer. A softmax activation is left off.
+            **kwargs: Arguments of the constructor, such as `num_sampled` and `sampler`.
         """
         if not isinstance(dense, keras.layers.Dense) or not dense.built or dense.quantization_mode:
             raise ValueError(
@@ -296,13 +317,13 @@ class SampledSoftmax(keras.layers.Layer):
         dense.set_weights([kernel, bias] if use_bias else [kernel])
         return dense
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         names = (*_LOSS_OPTIONS, "vocab_size", "use_bias", "seed", *_OBJECTS)
         config = {name: getattr(self, name) for name in names}
         return super().get_config() | keras.saving.serialize_keras_object(config)
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "SampledSoftmax":
+    def from_config(cls, config: Config) -> "SampledSoftmax":
         # Only a `.keras` file says that two configs are one layer.
         if isinstance(config["tie_to"], dict) and "shared_object_id" not in config["tie_to"]:
             raise ValueError(
@@ -313,11 +334,26 @@ class SampledSoftmax(keras.layers.Layer):
         return cls(**config | {name: restore(config[name]) for name in _OBJECTS})
 
 
-def _counts_of(sampler: Any) -> Any:
+def read_width(shape: Shape, tie_to: keras.layers.Embedding | None, names: ArgumentNames) -> int:
+    """H, from the shape of the hidden states that a layer is built for."""
+    width = shape[-1] if len(shape) > 1 else None
+    if width is None:
+        raise ValueError(
+            f"{names.hidden} must be [B, T, H] or [N, H] with H known. Received: shape {shape}."
+        )
+    if tie_to is not None and width != tie_to.output_dim:
+        raise ValueError(
+            f"{names.hidden} must have the width of `tie_to`, {tie_to.output_dim}. Received: "
+            f"shape {shape}. End the body with Dense({tie_to.output_dim})."
+        )
+    return width
+
+
+def _counts_of(sampler: Sampler | None) -> Floats | None:
     return sampler.counts if isinstance(sampler, UnigramSampler | InBatchSampler) else None
 
 
-def _check_tie(tie_to: Any, vocab_size: int) -> None:
+def _check_tie(tie_to: keras.layers.Embedding | None, vocab_size: int) -> None:
     if tie_to is None:
         return
     if not isinstance(tie_to, keras.layers.Embedding):
@@ -328,7 +364,7 @@ def _check_tie(tie_to: Any, vocab_size: int) -> None:
         )
 
 
-def _read_exclude(exclude: Any, vocab_size: int) -> tuple[int, ...] | None:
+def _read_exclude(exclude: Sequence[int] | None, vocab_size: int) -> tuple[int, ...] | None:
     if exclude is None:
         return None
     ids = np.asarray(exclude)

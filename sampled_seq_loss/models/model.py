@@ -1,43 +1,73 @@
 """A Keras model that trains with the sampled loss and evaluates with the exact one."""
 
 import copy
-import types
-import warnings
-from typing import Any
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import require_bool, reworded
+from sampled_seq_loss.base.checks import require_bool
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, restore, serializable
-from sampled_seq_loss.base.merging import merge_on_first_replica, merge_rows
-from sampled_seq_loss.base.private_apis import ModelHooks, in_xla, keras_mask, layers_of
+from sampled_seq_loss.base.names import ArgumentNames
+from sampled_seq_loss.base.private_apis import ModelHooks, layers_of, pass_masks_on
 from sampled_seq_loss.base.replicas import call_unless, logs_of_all_replicas, share_of_replica
-from sampled_seq_loss.batch.budget import SURPLUS, RaiseOnSurplus
-from sampled_seq_loss.batch.packing import PADDING_ADVICE, Tokens
+from sampled_seq_loss.base.types import Config, DenseOrRagged, Gradient, Nested, Shape
 from sampled_seq_loss.batch.padding import from_sample_weight
-from sampled_seq_loss.batch.reduction import UNREDUCED, reduce
+from sampled_seq_loss.batch.reduction import Unreduced, reduce
 from sampled_seq_loss.batch.sequences import is_ragged
-from sampled_seq_loss.models.evaluation import TokenMetrics
-from sampled_seq_loss.models.head import SampledSoftmax
+from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.models.evaluation import MetricLike, TokenMetrics
+from sampled_seq_loss.models.head import SampledSoftmax, read_width
+from sampled_seq_loss.models.mistakes import warn_of_lost_mask, warn_of_lost_time_axis
 from sampled_seq_loss.models.model_inputs import (
+    Specs,
     declared_inputs,
+    embeddings_of,
     pad_ragged,
     serving_signature,
     symbolic,
 )
 from sampled_seq_loss.models.recording import Recording
 from sampled_seq_loss.models.step_check import Step, StepCheck
+from sampled_seq_loss.models.surplus import (
+    SURPLUS,
+    Logs,
+    StepFunction,
+    raising_on_surplus,
+    surplus_log,
+)
 from sampled_seq_loss.optimizers.loss_scaling import RowLossScaleOptimizer
-from sampled_seq_loss.optimizers.row_adam import RowAdam
+from sampled_seq_loss.optimizers.preparing import merge_for
 
-_WORDING = {
-    PADDING_ADVICE: "If that is padding, set the head's `ignore_class`, or `sample_weight`.",
-    "`labels`": "`y`",
-    "`hidden`": "the body's output",
-    "`weights`": "`sample_weight`",
-    ' For weights of both signs use "mean_nonzero".': "",
-}
+_NAMES = ArgumentNames(
+    labels="`y`",
+    hidden="the body's output",
+    weights="`sample_weight`",
+    padding_advice="If that is padding, set the head's `ignore_class`, or `sample_weight`.",
+    signed_weights_advice="",
+)
+
+
+@dataclasses.dataclass
+class _Untracked:
+    """State in a plain object, which Keras neither tracks nor locks when the model is built."""
+
+    any_length: bool  # The body does not say how long its inputs are.
+    metrics: TokenMetrics
+    check: StepCheck | None
+    inputs: Specs | None = None
+
+
+class _Scored(NamedTuple):
+    """One replica's forward pass."""
+
+    mean: tf.Tensor
+    added: list[tf.Tensor]  # The terms of regularisers and `add_loss`.
+    losses: tf.Tensor  # [N]
+    tokens: Tokens
 
 
 @serializable
@@ -58,19 +88,20 @@ class SequenceModel(ModelHooks, keras.Model):
             before the update, with an error that says where it arose.
         **kwargs: Those of `keras.Model`, such as `name`.
 
-    >>> from sampled_seq_loss import Perplexity
-    >>> embed = keras.layers.Embedding(1000, 8, mask_zero=True)
-    >>> body = keras.Sequential([keras.Input([None], dtype="int32"), embed])
-    >>> model = SequenceModel(body, SampledSoftmax(1000, num_sampled=64, tie_to=embed))
-    >>> model.compile("adam", metrics=[Perplexity()], run_eagerly=True)
-    >>> x, y = tf.constant([[1, 7, 0]]), tf.constant([[7, 2, 0]])
-    >>> sorted(model.fit(x, y, validation_data=(x, y), verbose=0).history)
-    ['loss', 'val_loss', 'val_perplexity']
+    Examples:
+        >>> from sampled_seq_loss import Perplexity
+        >>> embed = keras.layers.Embedding(1000, 8, mask_zero=True)
+        >>> body = keras.Sequential([keras.Input([None], dtype="int32"), embed])
+        >>> model = SequenceModel(body, SampledSoftmax(1000, num_sampled=64, tie_to=embed))
+        >>> model.compile("adam", metrics=[Perplexity()], run_eagerly=True)
+        >>> x, y = tf.constant([[1, 7, 0]]), tf.constant([[7, 2, 0]])
+        >>> sorted(model.fit(x, y, validation_data=(x, y), verbose=0).history)
+        ['loss', 'val_loss', 'val_perplexity']
     """
 
-    optimizer: Any
-    train_function: Any
-    test_function: Any
+    optimizer: keras.optimizers.Optimizer
+    train_function: StepFunction
+    test_function: StepFunction
 
     def __init__(
         self,
@@ -94,34 +125,34 @@ class SequenceModel(ModelHooks, keras.Model):
                 "`likely` must be a Keras layer or model from the inputs to ids. "
                 f"Received: a {type(likely).__name__}."
             )
-        if head.tie_to is not None and head.tie_to not in _embeddings_of(body):
+        if head.tie_to is not None and head.tie_to not in embeddings_of(body):
             raise ValueError(
                 "The head's `tie_to` must be a layer of `body`, which trains and saves it. "
                 f"Received: {head.tie_to.name!r}, which is not in {body.name!r}."
             )
         self.body, self.head, self.likely, self.supports_masking = body, head, likely, True
-        # In a plain object, which Keras neither tracks nor locks when the model is built.
-        self._untracked = types.SimpleNamespace(
-            inputs=None, any_length=declared_inputs(body) is None, metrics=TokenMetrics(None, None)
+        self._untracked = _Untracked(
+            any_length=declared_inputs(body) is None,
+            metrics=TokenMetrics(None, None),
+            check=StepCheck(self.distribute_strategy) if check_finite else None,
         )
-        self._untracked.check = StepCheck(self.distribute_strategy) if check_finite else None
         # A built model takes no more layers or metrics, which a subclass may be about to add.
         if declared_inputs(body) is not None and type(self) is SequenceModel:
             self.build(None)
 
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inputs: Nested, *args: Any, **kwargs: Any) -> DenseOrRagged:
         inputs = pad_ragged(inputs, self.body)
         if not self.built:
             self._build_for(inputs)
         return super().__call__(inputs, *args, **kwargs)
 
-    def _build_for(self, inputs: Any) -> None:
+    def _build_for(self, inputs: Nested | Specs) -> None:
         stateful = any(getattr(layer, "stateful", False) for layer in layers_of(self.body))
         self._untracked.inputs = symbolic(pad_ragged(inputs, self.body), keep_batch_size=stateful)
         with tf.init_scope():
             self.build(None)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape | Sequence[Shape] | Mapping[str, Shape] | None) -> None:
         """Creates the variables. If the body has no `keras.Input`, shapes are those of ids."""
         if self.built:
             return
@@ -131,35 +162,48 @@ class SequenceModel(ModelHooks, keras.Model):
             self._untracked.inputs = keras.tree.map_shape_structure(
                 lambda shape: keras.KerasTensor(shape, "int32"), input_shape
             )
-        _pass_masks_on(self.body)
+        pass_masks_on(self.body)
         outputs = keras.tree.flatten(self.body(symbolic(self._untracked.inputs)))
-        _pass_masks_on(self.body)  # Now for the layers that the call made.
+        pass_masks_on(self.body)  # Now for the layers that the call made.
         if len(outputs) != 1:
             raise ValueError(f"`body` must have one output, [B, T, H]. Received: {len(outputs)}.")
         if self.likely is not None:
             self.likely(symbolic(self._untracked.inputs))
-        with reworded(_WORDING):
-            self.head.build(outputs[0].shape)
+        if not self.head.built:
+            read_width(outputs[0].shape, self.head.tie_to, _NAMES)
+        self.head.build(outputs[0].shape)
 
-    def call(self, inputs: Any, training: bool | None = None, logits: bool = True) -> Any:
+    def call(
+        self, inputs: Nested, training: bool | None = None, logits: bool = True
+    ) -> DenseOrRagged:
         """The logits; with `logits=False`, the body's states."""
         (hidden,) = keras.tree.flatten(self.body(inputs, training=training))
         return self.head(hidden) if logits else hidden
 
-    def compute_mask(self, inputs: Any, mask: Any) -> None:
+    def compute_mask(self, inputs: Nested, mask: Nested) -> None:
         """Adds no mask to the one that the body leaves."""
 
     def compile(
         self,
-        optimizer: Any = "rmsprop",
+        optimizer: str | keras.optimizers.Optimizer = "rmsprop",
         loss: None = None,
         loss_weights: None = None,
-        metrics: Any = None,
-        weighted_metrics: Any = None,
+        metrics: Sequence[MetricLike] | None = None,
+        weighted_metrics: Sequence[MetricLike] | None = None,
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """As for `keras.Model`, without `loss`. Metrics see each real token's id and logits."""
+        """Sets the optimiser and the metrics. The loss is the head's.
+
+        Args:
+            optimizer: Any Keras optimiser, or its name. `RowAdam` updates only the sampled rows.
+            loss: Must be None.
+            loss_weights: Must be None.
+            metrics: For `evaluate` and validation. Each gets the real tokens' ids and logits.
+            weighted_metrics: The same, weighted by `sample_weight`.
+            *args: The further arguments of `keras.Model.compile`.
+            **kwargs: The same by name, such as `jit_compile`.
+        """
         if loss is not None or loss_weights is not None:
             raise ValueError(
                 "SequenceModel takes its loss from its head, so `loss` and `loss_weights` must be "
@@ -177,9 +221,9 @@ class SequenceModel(ModelHooks, keras.Model):
     def metrics(self) -> list[keras.metrics.Metric]:
         return [*super().metrics, *self._untracked.metrics.for_keras]
 
-    def fit(self, *args: Any, class_weight: None = None, **kwargs: Any) -> Any:
-        """As for `keras.Model`, without `class_weight`."""
-        _refuse_class_weight(class_weight)
+    def fit(self, *args: Any, class_weight: None = None, **kwargs: Any) -> keras.callbacks.History:
+        """Trains with the sampled loss. The arguments are Keras's, without `class_weight`."""
+        _check_no_class_weight(class_weight)
         if isinstance(self.distribute_strategy, tf.distribute.ParameterServerStrategy):
             raise NotImplementedError(
                 "Keras's `fit` does not run under ParameterServerStrategy. Call "
@@ -187,12 +231,14 @@ class SequenceModel(ModelHooks, keras.Model):
             )
         return super().fit(*args, **kwargs)
 
-    def train_on_batch(self, *args: Any, class_weight: None = None, **kwargs: Any) -> Any:
-        """As for `keras.Model`, without `class_weight`."""
-        _refuse_class_weight(class_weight)
+    def train_on_batch(
+        self, *args: Any, class_weight: None = None, **kwargs: Any
+    ) -> float | list[float] | dict[str, float]:
+        """Makes one update. The arguments are Keras's, without `class_weight`."""
+        _check_no_class_weight(class_weight)
         return super().train_on_batch(*args, **kwargs)
 
-    def train_step(self, data: Any) -> dict[str, Any]:
+    def train_step(self, data: Nested) -> Logs:
         check, x = self._untracked.check, keras.utils.unpack_x_y_sample_weight(data)[0]
         if not self.built:
             self._build_for(x)
@@ -204,15 +250,15 @@ class SequenceModel(ModelHooks, keras.Model):
                 # Keras's added terms are means over sequences, or the same on every replica.
                 loss += sum(added) * share_of_replica(tf.cast(tokens.batch_size, mean.dtype))
             loss = self.optimizer.scale_loss(loss)
-        variables, logs = self.trainable_weights, _surplus_log(tokens)
+        variables, logs = self.trainable_weights, surplus_log(tokens)
         gradients, of_outputs = tape.gradient(loss, [variables, recording.outputs])
         reasons = [logs[SURPLUS] > 0] if logs else []
         if check:
             step = Step(x, recording, losses, tokens, added, gradients, of_outputs)
             reasons.append(check.inspect(self, step))
 
-        def update(gradients: list[Any]) -> None:
-            self.optimizer.apply(_merge_for(self.optimizer, gradients), variables)
+        def update(gradients: list[Gradient]) -> None:
+            self.optimizer.apply(merge_for(self.optimizer, gradients), variables)
 
         if reasons:  # The error comes after the step, which must leave the weights as they were.
             call_unless(tf.reduce_any(reasons), update, gradients)
@@ -220,29 +266,25 @@ class SequenceModel(ModelHooks, keras.Model):
             update(gradients)
         return logs_of_all_replicas(super().metrics) | logs
 
-    def test_step(self, data: Any) -> dict[str, Any]:
+    def test_step(self, data: Nested) -> Logs:
         _, _, losses, tokens = self._score(data, training=False)
         self._untracked.metrics.update(losses, tokens, self.head.vocab_size, self.head)
-        return logs_of_all_replicas(self.metrics) | _surplus_log(tokens)
+        return logs_of_all_replicas(self.metrics) | surplus_log(tokens)
 
     def make_train_function(self, force: bool = False) -> None:
         if force or self.train_function is None:
             super().make_train_function(True)
-            self.train_function = self._raising(self.train_function)
-            if self._untracked.check:
-                self.train_function = self._untracked.check.raising(self.train_function)
+            function = raising_on_surplus(self.train_function, self.head.max_tokens)
+            check = self._untracked.check
+            self.train_function = check.raising(function) if check else function
 
     def make_test_function(self, force: bool = False) -> None:
         if force or self.test_function is None:
             super().make_test_function(True)
-            self.test_function = self._raising(self.test_function)
+            self.test_function = raising_on_surplus(self.test_function, self.head.max_tokens)
 
-    def _raising(self, function: Any) -> Any:
-        limit = self.head.max_tokens
-        return function if limit is None else RaiseOnSurplus(function, limit)
-
-    def _score(self, data: Any, training: bool) -> tuple[tf.Tensor, list[Any], tf.Tensor, Tokens]:
-        """Logs this replica's loss. Returns its mean, added terms, `[N]` losses and tokens."""
+    def _score(self, data: Nested, training: bool) -> _Scored:
+        """Runs the body and the loss, and logs this replica's share."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         if y is None or keras.tree.is_nested(y):
             raise ValueError(
@@ -250,43 +292,53 @@ class SequenceModel(ModelHooks, keras.Model):
                 f"sample_weight). Received: {type(y).__name__}."
             )
         hidden = self(x, training=training, logits=False)
-        _warn_of_lost_time_axis(x, y, hidden)
+        warn_of_lost_time_axis(x, y, hidden)
         likely = None
         if training and self.likely is not None:
             likely = self.likely(pad_ragged(x, self.body))
-        with reworded(_WORDING):
-            weights = from_sample_weight(sample_weight)
-            by_step = weights is not None and weights.shape[1:].as_list() not in ([], [1])
-            if not by_step and self.head.ignore_class is None and not is_ragged(y):
-                _warn_of_lost_mask(self.body, hidden)
-            losses, tokens = self.head.loss(
-                y, hidden, training=training, weights=weights, likely=likely, reduction=UNREDUCED
-            )
-            mean = reduce(losses, tokens, "mean", None)
+        weights = from_sample_weight(sample_weight)
+        by_step = weights is not None and weights.shape[1:].as_list() not in ([], [1])
+        if not by_step and self.head.ignore_class is None and not is_ragged(y):
+            warn_of_lost_mask(self.body, hidden)
+        losses, tokens = self.head.loss(
+            y,
+            hidden,
+            training=training,
+            weights=weights,
+            likely=likely,
+            reduction=Unreduced(_NAMES),
+        )
+        mean = reduce(losses, tokens, "mean")
         added = [tf.reduce_sum(tf.cast(term, mean.dtype)) for term in self.losses]
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
         tracker.update_state(mean + sum(added), sample_weight=tf.reduce_sum(tokens.weights))
-        return mean, added, losses, tokens
+        return _Scored(mean, added, losses, tokens)
 
-    def save(self, *args: Any, **kwargs: Any) -> Any:
-        """As for `keras.Model`."""
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        """Saves the model as Keras does. One that cannot be saved leaves an old file intact."""
         # Keras empties the old file before it finds out that, say, a sampler has no config.
         keras.saving.serialize_keras_object(self)
         return super().save(*args, **kwargs)
 
-    def export(self, filepath: Any, *args: Any, input_signature: Any = None, **kwargs: Any) -> Any:
-        """As for `keras.Model`. The default signature has the inputs' types, and any length."""
+    def export(
+        self,
+        filepath: str | os.PathLike[str],
+        *args: Any,
+        input_signature: Sequence[Specs] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Exports as Keras does. The default signature has the inputs' types, and any length."""
         signature = self._serving_signature() if input_signature is None else input_signature
         return super().export(filepath, *args, input_signature=signature, **kwargs)
 
-    def _serving_signature(self) -> list[Any]:
+    def _serving_signature(self) -> list[Specs]:
         if not self.built:
             raise ValueError("Only a built model can be exported. Call or fit it first.")
         if self._untracked.any_length:
             return serving_signature(self._untracked.inputs, any_length=True)
         return serving_signature(declared_inputs(self.body), any_length=False)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         parts = {"body": self.body, "head": self.head, "inputs": self._untracked.inputs}
         parts["any_length"] = self._untracked.any_length
         # Only if set, since the constructor of a subclass need not take them.
@@ -297,19 +349,19 @@ class SequenceModel(ModelHooks, keras.Model):
         config = super().get_config() | keras.saving.serialize_keras_object(parts)
         # A subclassed body makes its layers anew, under new names, so the tie is a position.
         tie = self.head.tie_to
-        config["tie"] = None if tie is None else _embeddings_of(self.body).index(tie)
+        config["tie"] = None if tie is None else embeddings_of(self.body).index(tie)
         config["head"]["config"]["tie_to"] = None
         return config
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "SequenceModel":
+    def from_config(cls, config: Config) -> "SequenceModel":
         config = copy.deepcopy(config)
         inputs, tie = keras.saving.deserialize_keras_object(config.pop("inputs")), config.pop("tie")
         body, any_length = restore(config.pop("body")), config.pop("any_length")
         if inputs is not None and declared_inputs(body) is None:
             body(symbolic(inputs))  # It may make its embedding only now.
         if tie is not None:
-            config["head"]["config"]["tie_to"] = _embeddings_of(body)[tie]
+            config["head"]["config"]["tie_to"] = embeddings_of(body)[tie]
         if "likely" in config:
             config["likely"] = restore(config["likely"])
         model = cls(body, restore(config.pop("head")), **config)
@@ -322,69 +374,17 @@ class SequenceModel(ModelHooks, keras.Model):
     def get_build_config(self) -> None:
         """`from_config` builds the model."""
 
-    def get_compile_config(self) -> dict[str, Any]:
+    def get_compile_config(self) -> Config:
         config = super().get_compile_config()
         return config and config | self._untracked.metrics.get_config()
 
-    def compile_from_config(self, config: dict[str, Any]) -> None:
+    def compile_from_config(self, config: Config) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.built and self.optimizer is not None:
             self.optimizer.build(self.trainable_variables)
 
 
-def _embeddings_of(body: keras.Layer) -> list[keras.layers.Embedding]:
-    return [layer for layer in layers_of(body) if isinstance(layer, keras.layers.Embedding)]
-
-
-def _pass_masks_on(body: keras.Layer) -> None:
-    """In Keras 3.16 these layers compute their output's mask, but a flag has it thrown away."""
-    kinds = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
-    for layer in layers_of(body):
-        if isinstance(layer, kinds):
-            layer.supports_masking = True
-
-
-def _warn_of_lost_mask(body: keras.Layer, hidden: Any) -> None:
-    unmarked = len(hidden.shape) == 3 and keras_mask(hidden) is None and not is_ragged(hidden)
-    if unmarked and any(layer.mask_zero for layer in _embeddings_of(body)):
-        warnings.warn(
-            "The body has an Embedding with mask_zero=True, but no mask reaches its output, so "
-            "padding in `y` counts in the loss. Give the head ignore_class=0; or, if `y` has no "
-            "padding, ignore_class=-1.",
-            stacklevel=2,
-        )
-
-
-def _warn_of_lost_time_axis(x: Any, y: Any, hidden: Any) -> None:
-    if len(hidden.shape) != 2 or len(y.shape) != 2 or y.shape[1] == 1:
-        return
-    shapes = [tuple(part.shape) for part in keras.tree.flatten(x) if part is not None]
-    if any(shape[1:2] == (y.shape[1],) for shape in shapes):
-        warnings.warn(
-            f"The body gives one state a sequence, so each row of `y`, {y.shape}, is read as "
-            "several true classes of that state. For a label at each step, give the recurrent "
-            "layer return_sequences=True.",
-            stacklevel=2,
-        )
-
-
-def _surplus_log(tokens: Tokens) -> dict[str, Any]:
-    return {SURPLUS: tokens.surplus} if in_xla() and tokens.surplus is not None else {}
-
-
-def _merge_for(optimizer: keras.optimizers.Optimizer, gradients: list[Any]) -> list[Any]:
-    """The gradients in the form from which `optimizer` makes the update of one dense batch."""
-    if isinstance(optimizer, RowLossScaleOptimizer):
-        optimizer = optimizer.inner_optimizer
-    if isinstance(optimizer, RowAdam):
-        return gradients
-    clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
-    if clips or isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return merge_on_first_replica(gradients)
-    return merge_rows(gradients)
-
-
-def _refuse_class_weight(class_weight: Any) -> None:
+def _check_no_class_weight(class_weight: object) -> None:
     if class_weight is not None:
         raise ValueError(
             "`class_weight` must be None: Keras would read [B, T] ids as one-hot rows. Pass "

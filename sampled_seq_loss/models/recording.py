@@ -1,15 +1,12 @@
 """What a forward pass leaves behind, for the check of a step."""
 
 import contextlib
-import functools
 import threading
-from collections.abc import Iterator
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from sampled_seq_loss.base.private_apis import unwrap_variable
+from sampled_seq_loss.base.private_apis import observing_calls, unwrap_variable
 from sampled_seq_loss.diagnostics.faults import is_float
 
 
@@ -26,34 +23,24 @@ class Recording:
             for variable in (layer.moving_mean, layer.moving_variance)
         ]
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> contextlib.AbstractContextManager[None]:
         """Records the calls inside. It adds no op."""
         thread, graph = threading.get_ident(), tf.compat.v1.get_default_graph()
 
-        def record(layer: keras.Layer, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = call(*args, **kwargs)
+        def record(layer: keras.Layer, result: object) -> None:
             # Not another replica's, nor those inside a loop.
-            if threading.get_ident() == thread and tf.compat.v1.get_default_graph() is graph:
-                for x in tf.nest.flatten(result):
-                    usable = isinstance(x, tf.Tensor) and is_float(x) and x.shape.rank is not None
-                    if usable and not any(x is known for known in self.outputs):
-                        self.names.append(layer.name)
-                        self.outputs.append(x)
-            return result
+            if threading.get_ident() != thread or tf.compat.v1.get_default_graph() is not graph:
+                return
+            for x in tf.nest.flatten(result):
+                usable = isinstance(x, tf.Tensor) and is_float(x) and x.shape.rank is not None
+                if usable and not any(x is known for known in self.outputs):
+                    self.names.append(layer.name)
+                    self.outputs.append(x)
 
         cells = [layer.cell for layer in self._layers if isinstance(layer, keras.layers.RNN)]
-        plain = [x for x in self._layers if "call" not in vars(x) and x not in cells]
-        for layer in plain:
-            wrapper = functools.partial(record, layer, layer.call)
-            vars(layer)["call"] = functools.update_wrapper(wrapper, layer.call)
-        try:
-            yield
-        finally:
-            for layer in plain:
-                del vars(layer)["call"]
+        return observing_calls([layer for layer in self._layers if layer not in cells], record)
 
-    def value_before(self, variable: keras.Variable) -> Any:
+    def value_before(self, variable: keras.Variable) -> tf.Tensor | tf.Variable:
         """The variable as the forward pass found it."""
         saved = (before for average, before in self._averages if average is variable)
         return next(saved, unwrap_variable(variable))

@@ -4,8 +4,6 @@ XLA cannot raise an error, so the step leaves its findings in a variable.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
@@ -14,13 +12,21 @@ import tensorflow as tf
 from sampled_seq_loss.base.private_apis import keras_mask, layers_of
 from sampled_seq_loss.base.replicas import sum_over_replicas
 from sampled_seq_loss.base.tracing import without_autograph
-from sampled_seq_loss.batch.packing import Tokens
-from sampled_seq_loss.diagnostics import faults as _faults
-from sampled_seq_loss.diagnostics.faults import FIELDS, Suspect, is_float, may_have_faults, name_of
+from sampled_seq_loss.base.types import Flag, Gradient, Nested
+from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.diagnostics import faults
+from sampled_seq_loss.diagnostics.faults import (
+    FIELDS,
+    CheckedTensor,
+    is_float,
+    may_have_faults,
+    name_of,
+)
 from sampled_seq_loss.models.recording import Recording
+from sampled_seq_loss.models.surplus import Logs, StepFunction
 
 _LINES = 3
-# The first faults, then the first suspect with bad padding. A row has that suspect's number,
+# The first faults, then the first tensor with bad padding. A row has that tensor's number,
 # counted from 1, and its fields.
 _SHAPE = (_LINES + 1, 1 + len(FIELDS))
 _ELSEWHERE = -1  # As the first number: the fault is on another replica.
@@ -30,13 +36,13 @@ _ELSEWHERE = -1  # As the first number: the fault is on another replica.
 class Step:
     """What a training step has computed before its update."""
 
-    inputs: Any
+    inputs: Nested
     recording: Recording
     losses: tf.Tensor  # [N]
     tokens: Tokens
     added: list[tf.Tensor]
-    gradients: list[Any]  # Of the trainable variables.
-    output_gradients: list[Any]  # Of the recorded outputs.
+    gradients: list[Gradient | None]  # Of the trainable variables.
+    output_gradients: list[Gradient | None]  # Of the recorded outputs.
 
 
 class StepCheck:
@@ -49,17 +55,17 @@ class StepCheck:
             self._findings = tf.Variable(np.zeros(_SHAPE, np.int64), False, synchronization=own)
 
     @without_autograph
-    def inspect(self, model: Any, step: Step) -> tf.Tensor:
+    def inspect(self, model: keras.Model, step: Step) -> tf.Tensor:
         """Whether any replica has a fault. Only if this one may have, it looks at every tensor."""
-        excused = _faults.skips_overflows(model.optimizer)
+        may_overflow = faults.skips_overflows(model.optimizer)
         forward = may_have_faults([step.losses, step.tokens.weights, *step.added])
         backward = may_have_faults([x for x in step.gradients if x is not None])
-        in_doubt = forward | (backward & tf.logical_not(excused))
+        in_doubt = forward | (backward & tf.logical_not(may_overflow))
         if step.tokens.surplus is not None:  # That has its own error.
             in_doubt &= step.tokens.surplus == 0
         findings = tf.cond(
             in_doubt,
-            lambda: self._summarise(_suspects(model, step, excused)),
+            lambda: self._summarise(_tensors_of(model, step, may_overflow)),
             lambda: tf.zeros(_SHAPE, tf.int64),
         )
         found = findings[0, 0] > 0
@@ -70,11 +76,11 @@ class StepCheck:
         step.recording.undo_if(stops)
         return stops
 
-    def _summarise(self, suspects: list[Suspect]) -> tf.Tensor:
-        # Each trace has its own suspects, and the numbers of earlier ones must stay valid.
-        numbers = np.arange(len(suspects))[:, None] + len(self._wordings) + 1
-        self._wordings += [(suspect.title, suspect.template) for suspect in suspects]
-        summaries = tf.stack([suspect.summary() for suspect in suspects])
+    def _summarise(self, tensors: list[CheckedTensor]) -> tf.Tensor:
+        # Each trace has its own tensors, and the numbers of earlier ones must stay valid.
+        numbers = np.arange(len(tensors))[:, None] + len(self._wordings) + 1
+        self._wordings += [(tensor.title, tensor.template) for tensor in tensors]
+        summaries = tf.stack([tensor.summary() for tensor in tensors])
         rows = tf.pad(tf.concat([tf.constant(numbers, tf.int64), summaries], 1), [[0, 1], [0, 0]])
 
         def first(flags: tf.Tensor, count: int) -> tf.Tensor:
@@ -85,10 +91,10 @@ class StepCheck:
         nans, infs, *_, padded = tf.unstack(summaries, axis=1)
         return tf.gather(rows, tf.concat([first(nans + infs > 0, _LINES), first(padded > 0, 1)], 0))
 
-    def raising(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def raising(self, function: StepFunction) -> StepFunction:
         """Wraps a Keras step function, to raise what it has found."""
 
-        def run(*args: Any) -> Any:
+        def run(*args: object) -> Logs:
             logs = function(*args)
             copies = self._strategy.experimental_local_results(self._findings)
             findings = [copy.numpy() for copy in copies]
@@ -106,10 +112,10 @@ class StepCheck:
         if replica is None:
             return f"{opening} Another worker says where."
         where = f" On replica {replica}, the first:" if len(findings) > 1 else " The first:"
-        *faults, (number, *_, padded) = findings[replica].tolist()
+        *first_faults, (number, *_, padded) = findings[replica].tolist()
         lines = [
             self._wordings[number - 1][1].format(**dict(zip(FIELDS, fields, strict=True)))
-            for number, *fields in faults
+            for number, *fields in first_faults
             if number
         ]
         if number:
@@ -120,42 +126,40 @@ class StepCheck:
         return "\n  ".join([opening + where, *lines])
 
 
-def _suspects(model: Any, step: Step, excused: Any) -> list[Suspect]:
+def _tensors_of(model: keras.Model, step: Step, may_overflow: Flag) -> list[CheckedTensor]:
     """In the order of the computation, so that a cause comes before its effects."""
     tokens, layers = step.tokens, layers_of(model.body)
     tables = [x.embeddings for x in layers if isinstance(x, keras.layers.Embedding) and x.built]
     by_class = set(map(id, [*tables, model.head.embeddings, model.head.bias]))
     real = tf.not_equal(tokens.weights, 0)
-    real = real[:, 0] if tokens.one_step else real
+    real = real[:, 0] if tokens.source.one_step else real
 
-    def real_of(x: Any) -> tf.Tensor:
+    def real_of(x: tf.Tensor) -> tf.Tensor:
         return real if keras_mask(x) is None else tf.cast(keras_mask(x), tf.bool)
 
-    suspects = [
-        _faults.of_variable(f"Variable `{name_of(x)}`", value, id(x) in by_class)
+    tensors = [
+        faults.of_variable(f"Variable `{name_of(x)}`", value, id(x) in by_class)
         for x in model.weights
         if is_float(value := step.recording.value_before(x))
     ]
-    suspects += [
-        _faults.of_batch(f"Input {number}", x, real_of(x))
+    tensors += [
+        faults.of_batch(f"Input {number}", x, real_of(x))
         for number, x in enumerate(tf.nest.flatten(step.inputs))
         if is_float(x) and not isinstance(x, tf.SparseTensor)
     ]
     outputs = list(zip(step.recording.names, step.recording.outputs, strict=True))
-    suspects += [
-        _faults.of_batch(f"Forward, the output of `{n}`", x, real_of(x)) for n, x in outputs
-    ]
+    tensors += [faults.of_batch(f"Forward, the output of `{n}`", x, real_of(x)) for n, x in outputs]
     losses = tokens.unpack(step.losses)
-    losses = losses[:, 0] if tokens.one_step else losses[..., None]
-    suspects.append(_faults.of_batch("Forward, the loss", losses))
-    suspects += [_faults.of_batch("Forward, a regulariser or added loss", x) for x in step.added]
-    suspects += [
-        _faults.of_batch(f"Gradient of the output of `{name}`", gradient, real_of(x), excused)
+    losses = losses[:, 0] if tokens.source.one_step else losses[..., None]
+    tensors.append(faults.of_batch("Forward, the loss", losses))
+    tensors += [faults.of_batch("Forward, a regulariser or added loss", x) for x in step.added]
+    tensors += [
+        faults.of_batch(f"Gradient of the output of `{name}`", gradient, real_of(x), may_overflow)
         for (name, x), gradient in zip(outputs[::-1], step.output_gradients[::-1], strict=True)
         if gradient is not None
     ]
-    return suspects + [
-        _faults.of_variable(f"Gradient of `{name_of(x)}`", gradient, id(x) in by_class, excused)
+    return tensors + [
+        faults.of_variable(f"Gradient of `{name_of(x)}`", gradient, id(x) in by_class, may_overflow)
         for x, gradient in zip(model.trainable_weights[::-1], step.gradients[::-1], strict=True)
         if gradient is not None
     ]

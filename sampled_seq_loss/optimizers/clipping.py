@@ -1,15 +1,14 @@
 """Keras's three kinds of gradient clipping, keeping sparse gradients sparse."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from sampled_seq_loss.base.merging import map_values, values_of
+from sampled_seq_loss.base.types import Gradient
 
 
 def clip(
-    gradients: list[Any], norm: float | None, global_norm: float | None, value: float | None
-) -> list[Any]:
+    gradients: list[Gradient], norm: float | None, global_norm: float | None, value: float | None
+) -> list[Gradient]:
     """Clips by whichever limit is set. A sparse gradient must have each row once."""
     if norm:
         return [_within_norm([gradient], norm)[0] for gradient in gradients]
@@ -20,7 +19,7 @@ def clip(
     return gradients
 
 
-def _within_norm(gradients: list[Any], limit: float) -> list[Any]:
+def _within_norm(gradients: list[Gradient], limit: float) -> list[Gradient]:
     # TensorFlow's own functions want one type for all, and pass over each gradient twice more.
     halves = [tf.cast(tf.nn.l2_loss(values_of(gradient)), tf.float64) for gradient in gradients]
     norm = tf.sqrt(2 * tf.add_n(halves))

@@ -1,20 +1,31 @@
 """Adam whose cost, for a sparse gradient, follows the rows in it."""
 
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import is_number, require_number, type_of_sums
+from sampled_seq_loss.base.checks import is_number, require_number
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, serializable
 from sampled_seq_loss.base.merging import is_sparse, values_of, whole_gradients
-from sampled_seq_loss.base.private_apis import OptimizerHooks, unwrap_variable
+from sampled_seq_loss.base.private_apis import (
+    OptimizerHooks,
+    has_weight_decay,
+    unwrap_variable,
+    variable_index,
+)
 from sampled_seq_loss.base.replicas import local_copy
+from sampled_seq_loss.base.tensors import type_of_sums
 from sampled_seq_loss.base.tracing import without_autograph
+from sampled_seq_loss.base.types import Config, Gradient, ScalarLike, Variable
 from sampled_seq_loss.optimizers.clipping import clip
 from sampled_seq_loss.optimizers.updating import Rows, Whole
+
+LearningRate: TypeAlias = (
+    float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], ScalarLike]
+)
 
 
 class _State(NamedTuple):
@@ -23,11 +34,11 @@ class _State(NamedTuple):
     A row owes the decay of the updates that left it out. That is `clock - stamps[row]`.
     """
 
-    momentum: Any  # None for a variable in `sparse_only`
-    momentum_stamp: Any  # The number of updates at the last dense one; None like `momentum`
-    velocity: Any
-    clock: Any  # [2]: the number of updates, and the sum of their log(1 - rate * weight_decay)
-    stamps: Any  # [rows, 2]: the clock at each row's last update
+    momentum: Variable | None  # None for a variable in `sparse_only`
+    momentum_stamp: Variable | None  # The number of updates at the last dense one
+    velocity: Variable
+    clock: Variable  # [2]: the number of updates, and the sum of log(1 - rate * weight_decay)
+    stamps: Variable  # [rows, 2]: the clock at each row's last update
 
 
 @serializable
@@ -56,18 +67,19 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
         **kwargs: Those of `keras.optimizers.Optimizer`, such as `clipnorm`, `global_clipnorm`,
             `clipvalue` and `loss_scale_factor`; but not `gradient_accumulation_steps`.
 
-    >>> table = tf.Variable(tf.ones([4, 1]))
-    >>> gradient = tf.IndexedSlices(tf.constant([[3.0], [-1.0]]), tf.constant([2, 2]))
-    >>> RowAdam(0.25).apply([gradient], [table])
-    >>> table.numpy().round(4).ravel().tolist()
-    [1.0, 1.0, 0.75, 1.0]
+    Examples:
+        >>> table = tf.Variable(tf.ones([4, 1]))
+        >>> gradient = tf.IndexedSlices(tf.constant([[3.0], [-1.0]]), tf.constant([2, 2]))
+        >>> RowAdam(0.25).apply([gradient], [table])
+        >>> table.numpy().round(4).ravel().tolist()
+        [1.0, 1.0, 0.75, 1.0]
 
     Reference: Kingma and Ba 2015, "Adam: A Method for Stochastic Optimization".
     """
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         beta_1: float = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
@@ -104,7 +116,7 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
         self._strategy = tf.distribute.get_strategy()
         self._names: list[str] = []
 
-    def build(self, variables: Sequence[Any]) -> None:
+    def build(self, variables: Sequence[Variable]) -> None:
         if self.built:
             return
         variables = list(variables)
@@ -124,7 +136,7 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
             for variable, name in zip(variables, names, strict=True)
         ]
 
-    def _new_state(self, variable: Any, sparse_only: bool) -> _State:
+    def _new_state(self, variable: Variable, sparse_only: bool) -> _State:
         stored, shape = unwrap_variable(variable), tuple(variable.shape)
         # In half precision beta_2 * v rounds to v, and small squares to zero.
         dtype = type_of_sums(stored.dtype).name
@@ -143,13 +155,15 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
             )
 
     @without_autograph
-    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+    def apply(
+        self, grads: Sequence[Gradient], trainable_variables: Sequence[Variable] | None = None
+    ) -> None:
         """Updates the variables. There is no need for `merge_rows` first."""
         if self.loss_scale_factor is not None:
             grads = [_Divisible(x.values, x.indices) if is_sparse(x) else x for x in grads]
         super().apply(grads, trainable_variables)
 
-    def _check_gradients(self, gradients: list[Any], variables: list[Any]) -> None:
+    def _check_gradients(self, gradients: list[Gradient], variables: list[Variable]) -> None:
         for gradient, variable in zip(gradients, variables, strict=True):
             if not is_sparse(gradient) and self._state_of(variable).momentum is None:
                 raise ValueError(
@@ -158,22 +172,24 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
                     "`num_sampled` >= V and a regulariser."
                 )
 
-    def _state_of(self, variable: Any) -> _State:
-        slots = self._states[self._place(variable)]
+    def _state_of(self, variable: Variable) -> _State:
+        slots = self._states[variable_index(self, variable)]
         return _State(*(local_copy(unwrap_variable(slot)) for slot in slots))
 
-    def _prepare(self, gradients: list[Any]) -> list[Any]:
+    def _prepare(self, gradients: list[Gradient]) -> list[Gradient]:
         whole = whole_gradients([tf.cast(x, type_of_sums(x.dtype)) for x in gradients])
         return clip(whole, self.clipnorm, self.global_clipnorm, self.clipvalue)
 
-    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+    def update_step(
+        self, gradient: Gradient, variable: Variable, learning_rate: ScalarLike
+    ) -> None:
         """Updates one variable with a gradient that has each row once."""
         state = self._state_of(variable)
         part = Rows(gradient, variable.shape[0]) if is_sparse(gradient) else Whole()
         dtype = state.velocity.dtype
         values = tf.cast(values_of(gradient), dtype)
         rate, step = tf.cast(learning_rate, tf.float64), tf.cast(self.iterations, tf.float64) + 1
-        weight_decay = self.weight_decay if self._decays(variable) else 0.0
+        weight_decay = self.weight_decay if has_weight_decay(self, variable) else 0.0
 
         tick = tf.stack([1.0, tf.math.log1p(-rate * weight_decay)])
         clock, stamps = tf.convert_to_tensor(state.clock.assign_add(tick)), part.read(state.stamps)
@@ -208,14 +224,16 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
         kept, lost = (tf.reshape(tf.cast(share, like.dtype), shape) for share in shares)
         return kept, lost
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         names = "beta_1", "beta_2", "epsilon"
         config = {name: getattr(self, name) for name in names}
         config |= {"sparse_only": list(self.sparse_only), "variable_names": list(self._names)}
         return super().get_config() | config
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "RowAdam":
+    def from_config(
+        cls, config: Config, custom_objects: Mapping[str, object] | None = None
+    ) -> "RowAdam":
         config = dict(config)
         names = config.pop("variable_names", [])
         optimizer = super().from_config(config, custom_objects)
@@ -230,11 +248,11 @@ class _Divisible(tf.IndexedSlices):
         return tf.IndexedSlices(self.values / divisor, self.indices)
 
 
-def _name_of(variable: Any) -> str:
+def _name_of(variable: Variable) -> str:
     return variable.path if isinstance(variable, keras.Variable) else variable.name
 
 
-def _read_patterns(patterns: Any) -> tuple[str, ...]:
+def _read_patterns(patterns: Sequence[str]) -> tuple[str, ...]:
     if not isinstance(patterns, list | tuple) or not all(isinstance(x, str) for x in patterns):
         raise TypeError(f"`sparse_only` must be a list of name patterns. Received: {patterns!r}.")
     for pattern in patterns:

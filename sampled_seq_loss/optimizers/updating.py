@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.indexing import allow_shared_reads, without_spares
+from sampled_seq_loss.base.runtime import current_runtime
 
 
 class Whole:
@@ -22,9 +22,10 @@ class Rows:
     """The rows of a sparse gradient that `merge_rows` has merged."""
 
     def __init__(self, gradient: tf.IndexedSlices, num_rows: int) -> None:
-        with tf.control_dependencies([gradient.values]):  # See `allow_shared_reads`.
+        with tf.control_dependencies([gradient.values]):  # See `Runtime.allow_shared_reads`.
             self._ids = tf.identity(gradient.indices)
-        self._written = without_spares(self._ids, num_rows)
+        self._runtime = current_runtime()
+        self._written = self._runtime.without_spares(self._ids, num_rows)
 
     def read(self, variable: tf.Variable) -> tf.Tensor:
         return variable.sparse_read(self._ids)
@@ -34,4 +35,4 @@ class Rows:
 
     def subtract(self, variable: tf.Variable, values: tf.Tensor) -> None:
         variable.scatter_sub(tf.IndexedSlices(values, self._written))
-        allow_shared_reads(variable)
+        self._runtime.allow_shared_reads(variable)

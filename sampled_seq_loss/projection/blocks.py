@@ -1,14 +1,17 @@
 """Visiting the classes a block at a time, so that `[N, V]` logits never exist."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.private_apis import in_xla
-from sampled_seq_loss.batch.packing import Tokens
+from sampled_seq_loss.base.runtime import Runtime
+from sampled_seq_loss.base.tensors import size_of, sizes_of
+from sampled_seq_loss.base.types import Flag, Size, Structure
 from sampled_seq_loss.projection.exclusion import Exclusion
-from sampled_seq_loss.projection.logits import Scoring, drop
+from sampled_seq_loss.projection.logits import Scorer
+from sampled_seq_loss.projection.spans import Span
 
 
 class BlockSize(NamedTuple):
@@ -19,11 +22,11 @@ class BlockSize(NamedTuple):
     most: int
     multiple: int
 
-    def width(self, size: Any, num_tokens: tf.Tensor) -> tf.Tensor:
+    def width(self, size: Size, num_queries: Size) -> tf.Tensor:
         """The classes in a block, such that the last block of `size` has few to spare."""
-        widest = tf.clip_by_value(self.logits // tf.maximum(num_tokens, 1), self.least, self.most)
+        widest = tf.clip_by_value(self.logits // tf.maximum(num_queries, 1), self.least, self.most)
         count = (size - 1) // widest + 1
-        return ((size - 1) // (count * self.multiple) + 1) * self.multiple
+        return tf.minimum(((size - 1) // (count * self.multiple) + 1) * self.multiple, size)
 
 
 # It stays in the processor's cache, with enough classes to keep the matrix product efficient, and
@@ -33,61 +36,95 @@ _IN_CACHE = BlockSize(logits=2**20, least=256, most=8192, multiple=1)
 _COMPILED = BlockSize(logits=2**24, least=1024, most=2**15, multiple=64)
 
 
-def over_blocks(count: tf.Tensor, add_block: Callable[..., tuple[Any, ...]], *sums: Any) -> Any:
-    """The last of `sums = add_block(block, *sums)`, for each block in `range(count)`."""
-
-    def body(block: tf.Tensor, sums: tuple[Any, ...]) -> tuple[tf.Tensor, tuple[Any, ...]]:
-        updated = add_block(block, *sums)
-        return block + 1, tuple(
-            tf.ensure_shape(new, old.shape) if isinstance(old, tf.Tensor) else new
-            for old, new in zip(sums, updated, strict=True)
-        )
-
-    start = (tf.constant(0), sums)
-    return tf.while_loop(lambda i, _: i < count, body, start, parallel_iterations=2)[1]
+def fastest_block_size(runtime: Runtime) -> BlockSize:
+    """For a pass whose result does not depend on where the blocks end."""
+    return _COMPILED if runtime.compiled else _IN_CACHE
 
 
-class Blocks:
-    """The classes of one shard, in equal blocks. The last is filled up with dropped classes."""
+class Walk:
+    """A pass over the classes of one span, in equal blocks, for `[N, H]` queries.
+
+    The last block overlaps the one before, so that each is a slice. It drops the repeated classes.
+    """
 
     def __init__(
         self,
-        first: int,
-        size: int,
-        tokens: Tokens,
-        scoring: Scoring,
-        exclusion: Exclusion | None,
-        wanted: Any = True,
+        span: Span,
+        queries: tf.Tensor,
+        scorer: Scorer,
+        exclusions: Sequence[Exclusion],
+        block_size: BlockSize,
     ) -> None:
-        self.first, self.size, self.labels = first, size, tokens.labels - first
-        self.tokens = tokens
-        self.scoring, self.exclusion = scoring, exclusion
-        self.compiled = in_xla()  # A tape outside a compiled function traces the gradient later.
-        self.width = (_COMPILED if self.compiled else _IN_CACHE).width(size, tf.size(tokens.rows))
-        self.count = (size - 1) // self.width + 1
-        self.visited = self.count * tf.cast(wanted, tf.int32)
+        self.span, self.queries, self.scorer = span, queries, scorer
+        self.exclusions = [span.in_columns(exclusion) for exclusion in exclusions]
+        self.width = block_size.width(span.size, size_of(queries, 0))
+        self.count = (span.size - 1) // self.width + 1
 
-    def ids(self, block: tf.Tensor) -> tf.Tensor:
-        return block * self.width + tf.range(self.width)
+    def fold(
+        self, visit: Callable[["Block", Structure], Structure], sums: Structure, wanted: Flag = True
+    ) -> Structure:
+        """The last of `sums = visit(block, sums)`. No block is visited unless `wanted`."""
 
-    def rows(self, block: tf.Tensor, values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-        return tf.cast(tf.gather(values, tf.minimum(self.ids(block), self.size - 1)), dtype)
+        def keep_shape(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+            return tf.ensure_shape(new, old.shape) if isinstance(old, tf.Tensor) else new
 
-    def logits(
-        self, block: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor, offsets: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The block's logits, and which of them are dropped."""
-        dropped = self.ids(block) >= self.size
-        block_offsets = drop(self.rows(block, offsets, offsets.dtype), dropped)
-        logits = self.scoring.product(queries, keys, transpose_b=True) + block_offsets
-        if self.exclusion is None:
-            return logits, dropped
-        dropped |= self.exclusion.block(self.first + block * self.width, self.width)
-        return drop(logits, dropped), dropped
+        def body(index: tf.Tensor, sums: Structure) -> tuple[tf.Tensor, Structure]:
+            updated = visit(Block(self, index), sums)
+            return index + 1, tf.nest.map_structure(keep_shape, sums, updated)
 
-    def label_places(self, block: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Where each token's label is among the block's logits, and whether it is there at all."""
-        columns = self.labels - block * self.width
-        inside = (columns >= 0) & (columns < self.width) & (self.labels < self.size)
-        owners = self.tokens.per_label(tf.range(tf.size(self.tokens.rows)))
-        return tf.stack([owners, tf.where(inside, columns, 0)], 1), inside
+        count, start = self.count * tf.cast(wanted, tf.int32), (tf.constant(0), sums)
+        return tf.while_loop(lambda index, _: index < count, body, start, parallel_iterations=2)[1]
+
+
+class Block:
+    """Some of a span's classes, and the `[N, width]` logits that the queries have for them."""
+
+    def __init__(self, walk: Walk, index: tf.Tensor) -> None:
+        span, self._walk, self.index, self.width = walk.span, walk, index, walk.width
+        self.start = tf.minimum(index * self.width, span.size - self.width)
+        self.repeats = index * self.width - self.start  # The block before had this many of them.
+        self.is_repeat = tf.range(self.width) < self.repeats
+        self._dropped = self.is_repeat
+        if span.dropped is not None:
+            self._dropped |= self._slice(span.dropped, -1)
+        self.rows = tf.cast(self._slice(span.rows, -2), walk.scorer.dtype)
+        self.keys = walk.scorer.keys(self.rows)
+        logits, self.logits_backward = self._score(self._slice(span.offsets, -1))
+        self.logits = self._fill_excluded(logits, -math.inf)
+
+    @property
+    def columns(self) -> tf.Tensor:
+        """The `[width]` places of the block's classes in the span."""
+        return self.start + tf.range(self.width)
+
+    def ids_of(self, columns: tf.Tensor) -> tf.Tensor:
+        """The ids in `[N, K]` columns of `logits`."""
+        return self._walk.span.ids_of(self.start + columns)
+
+    def zero_dropped(self, matrix: tf.Tensor) -> tf.Tensor:
+        """A matrix like `logits`, with zero where they are dropped. For a span of all queries."""
+        return self._fill_excluded(tf.where(self._dropped, tf.zeros([], matrix.dtype), matrix), 0)
+
+    def _score(self, offsets: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        queries, scorer = self._walk.queries, self._walk.scorer
+        if self.keys.shape.rank == 2:
+            products = scorer.product(queries, self.keys, transpose_b=True)
+            return scorer.logits(products, offsets, dropped=self._dropped)
+        # Each row of the batch has its own classes, and as many queries as any other.
+        (count, hidden_size), batch_size = sizes_of(queries), size_of(self.keys, 0)
+        by_row = tf.reshape(queries, [batch_size, count // tf.maximum(batch_size, 1), hidden_size])
+        products = scorer.product(by_row, self.keys, transpose_b=True)
+        logits, backward = scorer.logits(
+            products, offsets, dropped=self._dropped, spread=lambda values: values[:, None]
+        )
+        return tf.reshape(logits, [count, self.width]), backward
+
+    def _fill_excluded(self, matrix: tf.Tensor, value: float) -> tf.Tensor:
+        for exclusion in self._walk.exclusions:
+            matrix = exclusion.fill(matrix, self.start, self.width, value)
+        return matrix
+
+    def _slice(self, values: tf.Tensor, axis: int) -> tf.Tensor:
+        starts, sizes = [0] * values.shape.rank, sizes_of(values)
+        starts[axis], sizes[axis] = self.start, self.width
+        return tf.slice(values, starts, sizes)

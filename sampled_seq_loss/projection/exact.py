@@ -1,135 +1,161 @@
 """The exact loss, one block of classes at a time, forward and backward."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import dataclasses
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.gradients import opaque_gradient
-from sampled_seq_loss.base.indexing import add_at
-from sampled_seq_loss.batch.packing import Tokens
-from sampled_seq_loss.projection.blocks import Blocks, over_blocks
-from sampled_seq_loss.projection.exclusion import Exclusion
-from sampled_seq_loss.projection.logits import Scoring, column_sums, exponentiate
-from sampled_seq_loss.projection.table import Table, first_ids
+from sampled_seq_loss.base.gradients import WithBackward, opaque_gradient
+from sampled_seq_loss.base.tensors import size_of
+from sampled_seq_loss.base.types import Flag
+from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.projection.blocks import Block, Walk
+from sampled_seq_loss.projection.inputs import Projection
+from sampled_seq_loss.projection.log_sum_exp import LogSumExp
+from sampled_seq_loss.projection.spans import Span
 
-Triple = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
+
+class _Summary(NamedTuple):
+    """What the loss needs of one span's logits, or the gradients of that."""
+
+    log_mass: tf.Tensor  # [N]
+    label_logits: tf.Tensor  # [L], 0 for a label in another span
+    logit_sums: tf.Tensor  # [N], 0 without smoothing
 
 
 def exact_losses(
-    tokens: Tokens, table: Table, scoring: Scoring, exclusion: Exclusion | None, wanted: Any = True
+    tokens: Tokens, projection: Projection, smoothing: float = 0.0, wanted: Flag = True
 ) -> tf.Tensor:
     """The `[N]` cross-entropies over the whole vocabulary.
 
     If the scalar `wanted` is false, no block is computed and the result means nothing.
     """
-    dtype = tokens.hidden.dtype
-    queries, offsets = scoring.queries(tokens.hidden), scoring.offsets(table.whole_bias(dtype))
-    summaries = []
-    for shard, first in zip(table.embeddings, first_ids(table.embeddings), strict=True):
-        blocks = _Softmax(first, int(shard.shape[0]), tokens, scoring, exclusion, wanted)
-        shard_offsets = offsets[first : first + blocks.size]
-        summaries.append(blocks.summarise(queries, tf.convert_to_tensor(shard), shard_offsets))
+    queries = projection.scorer.queries(tokens.hidden)
+    softmax = _Softmax(tokens, projection, bool(smoothing), wanted)
+    summaries = [softmax.summarise(queries, span) for span in projection.spans()]
     log_masses, label_logits, logit_sums = zip(*summaries, strict=True)
 
     target = tokens.mean_over_labels(tf.add_n(label_logits))
-    if scoring.smoothing:
-        allowed = table.vocab_size - (0 if exclusion is None else exclusion.count())
-        mean_logit = tf.add_n(logit_sums) / tf.cast(tf.maximum(allowed, 1), dtype)
-        target += scoring.smoothing * (mean_logit - target)
+    if smoothing:
+        excluded = 0 if projection.exclusion is None else projection.exclusion.count()
+        allowed = tf.maximum(projection.table.vocab_size - excluded, 1)
+        target += smoothing * (tf.add_n(logit_sums) / tf.cast(allowed, target.dtype) - target)
     return tf.reduce_logsumexp(tf.stack(log_masses), 0) - target
 
 
-class _Softmax(Blocks):
-    """The sums of the softmax over one shard."""
+@dataclasses.dataclass(frozen=True)
+class _Softmax:
+    """The sums of the softmax over a span, with a gradient that computes the logits again."""
 
-    def summarise(self, queries: tf.Tensor, rows: tf.Tensor, offsets: tf.Tensor) -> Triple:
-        """Each token's log of the total mass, each label's logit, and each token's sum of logits.
+    tokens: Tokens
+    projection: Projection
+    smooths: bool
+    wanted: Flag
 
-        The second is 0 if the label is in another shard, and the third without smoothing.
-        """
-
+    def summarise(self, queries: tf.Tensor, span: Span) -> _Summary:
         @opaque_gradient
-        def run(queries: tf.Tensor, *rest: tf.Tensor) -> tuple[Triple, Callable[..., Any]]:
-            inputs = self.scoring.operand(queries), *rest  # XLA would cast them for each block.
-            summary = tf.nest.map_structure(tf.stop_gradient, self._forward(*inputs))
-            return summary, lambda *upstream: self._backward(inputs, summary[0], upstream)
+        def run(queries: tf.Tensor, rows: tf.Tensor, offsets: tf.Tensor) -> WithBackward:
+            # XLA would cast the queries for each block.
+            operand = self.projection.scorer.operand(queries)
+            walk = self.projection.walk(Span(rows, offsets, span.first), operand)
+            summary = [tf.stop_gradient(part) for part in self._forward(walk)]
+            return summary, lambda *upstream: self._backward(walk, summary[0], _Summary(*upstream))
 
-        return run(queries, rows, offsets)
+        return _Summary(*run(queries, span.rows, span.offsets))
 
-    def _forward(self, queries: tf.Tensor, rows: tf.Tensor, offsets: tf.Tensor) -> Triple:
-        def add_block(block: tf.Tensor, *sums: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            peak, mass, label_logit, logit_sum = sums
-            keys = self.scoring.keys(self.rows(block, rows, offsets.dtype))
-            logits, dropped = self.logits(block, queries, keys, offsets)
-            places, inside = self.label_places(block)
-            label_logit += tf.where(inside, tf.gather_nd(logits, places), 0)
-            if self.scoring.smoothing:
-                logit_sum += tf.reduce_sum(tf.where(dropped, tf.zeros_like(logits), logits), 1)
+    def _forward(self, walk: Walk) -> _Summary:
+        def add_block(
+            block: Block, sums: tuple[LogSumExp, tf.Tensor, tf.Tensor]
+        ) -> tuple[LogSumExp, tf.Tensor, tf.Tensor]:
+            total, label_logits, logit_sums = sums
+            places, inside = self._find_labels(walk, block)
+            label_logits += tf.where(inside, tf.gather_nd(block.logits, places), 0)
+            if self.smooths:
+                logit_sums += tf.reduce_sum(block.zero_dropped(block.logits), 1)
             # Waiting for the other readers lets the exponential overwrite the logits.
-            with tf.control_dependencies([label_logit, logit_sum]):
-                masses, new_peak = exponentiate(logits, at_least=peak)
-            mass = mass * tf.exp(peak - new_peak) + tf.reduce_sum(masses, 1)
-            return new_peak, mass, label_logit, logit_sum
+            with tf.control_dependencies([label_logits, logit_sums]):
+                return total.add(block.logits), label_logits, logit_sums
 
-        zeros, per_label = (
-            tf.zeros_like(x, offsets.dtype) for x in (self.tokens.rows, self.labels)
-        )
-        sums = over_blocks(
-            self.visited, add_block, zeros + offsets.dtype.min, zeros, per_label, zeros
-        )
-        peak, mass, label_logit, logit_sum = sums
-        # A shard whose every class is dropped has no mass; its log must stay finite.
-        return peak + tf.math.log(tf.maximum(mass, 1)), label_logit, logit_sum
+        dtype = walk.scorer.dtype
+        total = LogSumExp.empty(size_of(walk.queries, 0), dtype)
+        start = total, tf.zeros_like(self.tokens.labels, dtype), total.mass
+        total, label_logits, logit_sums = walk.fold(add_block, start, self.wanted)
+        return _Summary(total.result(), label_logits, logit_sums)
 
-    def _backward(
-        self, inputs: Sequence[tf.Tensor], log_mass: tf.Tensor, upstream: Sequence[tf.Tensor]
-    ) -> Triple:
-        queries, rows, offsets = inputs
-        d_log_mass, d_label_logit, d_logit_sum = upstream
+    def _backward(self, walk: Walk, log_mass: tf.Tensor, upstream: _Summary) -> list[tf.Tensor]:
+        """The gradients of the queries, the rows and the offsets."""
+        span, scorer, runtime = walk.span, walk.scorer, self.projection.runtime
+        collector = _Scattered() if runtime.compiled else _Concatenated()
 
-        def add_block(block: tf.Tensor, *sums: Any) -> tuple[Any, ...]:
+        def add_block(block: Block, sums: list[_Collected]) -> list[_Collected]:
             d_queries, d_rows, d_offsets = sums
-            block_rows = self.rows(block, rows, offsets.dtype)
+            d_logits = tf.exp(block.logits - log_mass[:, None]) * upstream.log_mass[:, None]
+            if self.smooths:
+                d_logits = block.zero_dropped(d_logits + upstream.logit_sums[:, None])
+            d_logits = self._add_at_labels(walk, block, d_logits, upstream.label_logits)
+            d_products = block.logits_backward(d_logits)
             with tf.GradientTape() as tape:
-                tape.watch(block_rows)
-                keys = self.scoring.keys(block_rows)
-            logits, dropped = self.logits(block, queries, keys, offsets)
-            d_logits = tf.exp(logits - log_mass[:, None]) * d_log_mass[:, None]
-            if self.scoring.smoothing:
-                d_logits += tf.cast(~dropped, offsets.dtype) * d_logit_sum[:, None]
-            d_logits = self._add_at_labels(block, d_logits, d_label_logit)
-            more_d_queries, d_keys = self.scoring.backpropagate(d_logits, queries, keys)
-            d_block_rows = tf.cast(tape.gradient(keys, block_rows, d_keys), rows.dtype)
-            return (
+                tape.watch(block.rows)
+                keys = scorer.keys(block.rows)
+            more_d_queries, d_keys = scorer.backpropagate(d_products, walk.queries, block.keys)
+            d_block_rows = tf.cast(tape.gradient(keys, block.rows, d_keys), span.rows.dtype)
+            return [
                 d_queries + more_d_queries,
-                self._write(d_rows, block, d_block_rows),
-                self._write(d_offsets, block, column_sums(d_logits)),
-            )
+                collector.write(d_rows, block, d_block_rows),
+                collector.write(d_offsets, block, runtime.column_sums(d_products)),
+            ]
 
-        start = tf.zeros_like(queries, offsets.dtype), self._blank(rows), self._blank(offsets)
-        d_queries, d_rows, d_offsets = over_blocks(self.visited, add_block, *start)
-        return d_queries, self._whole(d_rows, rows), self._whole(d_offsets, offsets)
+        by_class = span.rows, span.offsets
+        blanks = [collector.blank(like, walk) for like in by_class]
+        start = [tf.zeros_like(walk.queries, scorer.dtype), *blanks]
+        d_queries, *collected = walk.fold(add_block, start, self.wanted)
+        return [d_queries, *map(collector.whole, collected, by_class)]
 
-    def _blank(self, like: tf.Tensor) -> Any:
-        """Where a gradient is collected. Only XLA writes into a tensor without copying it."""
-        return tf.zeros_like(like) if self.compiled else tf.TensorArray(like.dtype, self.count)
+    def _find_labels(self, walk: Walk, block: Block) -> tuple[tf.Tensor, tf.Tensor]:
+        """Where each label is among the block's logits, and whether it is there at all."""
+        columns = self.tokens.labels - (walk.span.first + block.start)
+        inside = (columns >= block.repeats) & (columns < block.width)
+        owners = self.tokens.per_label(tf.range(tf.size(self.tokens.rows)))
+        return tf.stack([owners, tf.where(inside, columns, 0)], 1), inside
 
-    def _write(self, gradient: Any, block: tf.Tensor, values: tf.Tensor) -> Any:
-        if not self.compiled:
-            return gradient.write(block, values)
-        # XLA skips the ids past the end.
-        return tf.tensor_scatter_nd_update(gradient, self.ids(block)[:, None], values)
-
-    def _whole(self, gradient: Any, like: tf.Tensor) -> tf.Tensor:
-        if not self.compiled:
-            gradient = tf.reshape(gradient.stack(), [-1, *like.shape.as_list()[1:]])[: self.size]
-        return tf.ensure_shape(gradient, [self.size, *like.shape.as_list()[1:]])
-
-    def _add_at_labels(self, block: tf.Tensor, matrix: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-        places, inside = self.label_places(block)
+    def _add_at_labels(
+        self, walk: Walk, block: Block, matrix: tf.Tensor, values: tf.Tensor
+    ) -> tf.Tensor:
+        (places, inside), runtime = self._find_labels(walk, block), self.projection.runtime
         values = tf.where(inside, values, 0)
-        if not self.compiled or self.tokens.shares is not None:
-            return add_at(matrix, places, values)
+        if not runtime.compiled or self.tokens.shares is not None:
+            return runtime.add_at(matrix, places, values)
         # XLA fuses a comparison into its neighbours, but not a scatter.
-        return matrix + tf.where(tf.equal(places[:, 1:], tf.range(self.width)), values[:, None], 0)
+        return matrix + tf.where(tf.equal(places[:, 1:], tf.range(block.width)), values[:, None], 0)
+
+
+_Collected: TypeAlias = tf.Tensor | tf.TensorArray
+
+
+class _Concatenated:
+    """Collects the blocks of a gradient in a list. Writing into a tensor would copy all of it."""
+
+    def blank(self, like: tf.Tensor, walk: Walk) -> _Collected:
+        shape = [None, *like.shape[1:]]
+        return tf.TensorArray(like.dtype, walk.count, infer_shape=False, element_shape=shape)
+
+    def write(self, gradient: _Collected, block: Block, values: tf.Tensor) -> _Collected:
+        return gradient.write(block.index, values[block.repeats :])
+
+    def whole(self, gradient: _Collected, like: tf.Tensor) -> tf.Tensor:
+        return tf.ensure_shape(gradient.concat(), like.shape)
+
+
+class _Scattered:
+    """Collects them in place, which XLA can."""
+
+    def blank(self, like: tf.Tensor, walk: Walk) -> _Collected:
+        return tf.zeros_like(like)
+
+    def write(self, gradient: _Collected, block: Block, values: tf.Tensor) -> _Collected:
+        # XLA skips the places past the end.
+        places = tf.where(block.is_repeat, size_of(gradient, 0), block.columns)
+        return tf.tensor_scatter_nd_update(gradient, places[:, None], values)
+
+    def whole(self, gradient: _Collected, like: tf.Tensor) -> tf.Tensor:
+        return gradient

@@ -1,68 +1,107 @@
-"""Classes that get no probability, for the whole batch or for each row."""
+"""Classes that get no probability, for all queries or for each."""
 
 import dataclasses
-from typing import Any
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.indexing import count_below, starts_run
-from sampled_seq_loss.batch.id_sets import read_id_sets
-from sampled_seq_loss.batch.packing import Tokens
+from sampled_seq_loss.base.indexing import starts_run
+from sampled_seq_loss.base.runtime import Runtime
+from sampled_seq_loss.base.tensors import EMPTY
+from sampled_seq_loss.base.types import RaggedLike, Size
+from sampled_seq_loss.batch.id_sets import read_token_sets
+from sampled_seq_loss.batch.tokens import Tokens
 
 
 @dataclasses.dataclass(frozen=True)
 class Exclusion:
-    """R sets of ids: one for the batch, or one for each of its rows."""
+    """R sets of ids in one flat list, and the set that each of N queries must not pick from."""
+
+    ids: tf.Tensor  # int32; some may be EMPTY
+    sets: tf.Tensor  # Each id's set.
+    num_sets: Size  # R
+    set_of_query: tf.Tensor | None  # [N], ascending; None if all queries share one set
+    runtime: Runtime
+
+    @classmethod
+    def shared(cls, ids: tf.Tensor, runtime: Runtime) -> "Exclusion":
+        """One set for all queries."""
+        return cls(ids, tf.zeros_like(ids), 1, None, runtime)
+
+    def mask(self, first: Size, width: Size) -> tf.Tensor:
+        """Which of `width` ids from `first` on are excluded: `[N, width]`, or shared `[width]`."""
+        columns = self.ids - first
+        inside = tf.cast((columns >= 0) & (columns < width), tf.int32)
+        places = tf.stack([self.sets, columns * inside], 1)
+        # One more set, so that a batch without rows has somewhere to scatter.
+        marks = tf.scatter_nd(places, inside, [self.num_sets + 1, width]) > 0
+        return marks[0] if self.set_of_query is None else tf.gather(marks, self.set_of_query)
+
+    def fill(self, matrix: tf.Tensor, first: Size, width: Size, value: float) -> tf.Tensor:
+        """`[N, width]` entries for the ids from `first` on, with `value` for the excluded ones."""
+        fill = tf.constant(value, matrix.dtype)
+        if self.set_of_query is None or self.runtime.compiled:
+            return tf.where(self.mask(first, width), fill, matrix)
+        # Few entries are excluded, so writing those alone beats a mask of all.
+        inside = tf.where((self.ids >= first) & (self.ids < first + width))[:, 0]
+        sets, columns = tf.gather(self.sets, inside), tf.gather(self.ids, inside) - first
+        ascending = tf.concat([self.set_of_query, [self.num_sets]], 0)
+        queries = tf.ragged.range(*(tf.searchsorted(ascending, x) for x in (sets, sets + 1)))
+        places = tf.stack([queries.values, tf.gather(columns, queries.value_rowids())], 1)
+        return tf.tensor_scatter_nd_update(matrix, places, tf.fill(tf.shape(places)[:1], fill))
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenExclusion(Exclusion):
+    """An `Exclusion` for the tokens of a loss, sorted so that it can be asked about any id."""
 
     keys: tf.Tensor  # `set * V + id`, ascending; ends in at least one filler, `R * V`
-    set_of_token: tf.Tensor  # [N], or [1] if there is one set
-    num_sets: Any
     vocab_size: int
 
     def contains(self, sets: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         """Whether each id is in its set. The arguments broadcast."""
         wanted = tf.cast(sets, tf.int64) * self.vocab_size + tf.cast(ids, tf.int64)
-        return tf.equal(tf.gather(self.keys, count_below(self.keys, wanted)), wanted)
+        return tf.equal(tf.gather(self.keys, self.runtime.count_below(self.keys, wanted)), wanted)
 
     def among(self, ids: tf.Tensor, group_of_token: tf.Tensor) -> tf.Tensor:
         """Which of its group's `[G, S]` ids each token excludes: `[N, S]`, or `[1, S]` for all."""
         if ids.shape.as_list()[0] != 1:
-            return self.contains(self.set_of_token[:, None], tf.gather(ids, group_of_token))
-        return tf.gather(self.contains(tf.range(self.num_sets)[:, None], ids), self.set_of_token)
+            return self.contains(self._set_of_token[:, None], tf.gather(ids, group_of_token))
+        return tf.gather(self.contains(tf.range(self.num_sets)[:, None], ids), self._set_of_token)
 
     def count(self) -> tf.Tensor:
         """How many classes each token excludes: `[N]`, or `[1]` for all tokens."""
-        sets = self.keys // self.vocab_size
-        first_copies = tf.cast(starts_run(self.keys), tf.int32)
-        counts = tf.math.unsorted_segment_sum(first_copies, sets, self.num_sets + 1)
-        return tf.gather(counts, self.set_of_token)
+        present = tf.cast(tf.not_equal(self.ids, EMPTY), tf.int32)
+        counts = tf.math.unsorted_segment_sum(present, self.sets, self.num_sets + 1)
+        return tf.gather(counts, self._set_of_token)
 
-    def block(self, first: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
-        """Which of `width` ids from `first` on each token excludes. Scattering beats searching."""
-        sets = tf.cast(self.keys // self.vocab_size, tf.int32)
-        columns = tf.cast(self.keys % self.vocab_size, tf.int32) - first
-        inside = tf.cast((columns >= 0) & (columns < width), tf.int32)
-        places = tf.stack([sets, columns * inside], 1)
-        marks = tf.scatter_nd(places, inside, [self.num_sets + 1, width])
-        return tf.gather(marks > 0, self.set_of_token)
+    @property
+    def _set_of_token(self) -> tf.Tensor:
+        return tf.zeros([1], tf.int32) if self.set_of_query is None else self.set_of_query
 
 
 def read_exclusion(
-    exclude: Any, tokens: Tokens, vocab_size: int, ignore_class: int | None
-) -> tuple[Exclusion | None, Tokens]:
-    """Validates `exclude`, and refuses the tokens whose label it holds."""
-    if exclude is None:
-        return None, tokens
-    padding = {"`ignore_class`": ignore_class}
-    sets = read_id_sets("exclude", exclude, tokens.rows, tokens.batch_size, vocab_size, padding)
-    filler = tf.cast([sets.count], tf.int64) * vocab_size
-    keys = tf.cast(sets.sets, tf.int64) * vocab_size + tf.cast(sets.ids, tf.int64)
-    keys = tf.sort(tf.concat([tf.where(sets.ids < 0, filler, keys), filler], 0))
-    exclusion = Exclusion(keys, sets.of_token, sets.count, vocab_size)
-    set_of_label = tokens.per_label(sets.of_token) if sets.per_row else sets.of_token
-    bad = sets.bad | tokens.refuse(
-        exclusion.contains(set_of_label, tokens.labels),
+    exclude: RaggedLike, tokens: Tokens, vocab_size: int
+) -> tuple[TokenExclusion, Tokens]:
+    """Validates `exclude`, and fails for the tokens whose label it holds."""
+    given = read_token_sets("exclude", exclude, tokens, vocab_size)
+    filler = tf.cast([given.count], tf.int64) * vocab_size
+    keys = tf.cast(given.sets, tf.int64) * vocab_size + tf.cast(given.ids, tf.int64)
+    keys = tf.sort(tf.concat([tf.where(tf.equal(given.ids, EMPTY), filler, keys), filler], 0))
+    exclusion = TokenExclusion(
+        # Each id once in a set, since a list that is filled up with `ignore_class` repeats it.
+        ids=tf.where(
+            starts_run(keys) & (keys < filler), tf.cast(keys % vocab_size, tf.int32), EMPTY
+        ),
+        sets=tf.cast(keys // vocab_size, tf.int32),
+        num_sets=given.count,
+        set_of_query=tokens.rows if given.per_row else None,
+        runtime=tokens.runtime,
+        keys=keys,
+        vocab_size=vocab_size,
+    )
+    bad = given.bad_rows(tokens.rows) | tokens.fail_if(
+        exclusion.contains(given.of_rows(tokens.per_label(tokens.rows)), tokens.labels),
         "A real token's label must not be in `exclude`. Received: {id} at row {row}, step {step}.",
         id=tokens.labels,
     )
-    return exclusion, tokens.spoil(bad)
+    return exclusion, tokens.mark_invalid(bad)

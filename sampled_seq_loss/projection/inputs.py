@@ -1,141 +1,89 @@
-"""One call's validated input, and the losses that can be computed from it."""
+"""The output layer's arguments, validated: alone for a search, and with a batch for a loss."""
 
 import dataclasses
-import inspect
-from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import is_integer, one_of, require_positive_int
-from sampled_seq_loss.base.seeds import next_seed
-from sampled_seq_loss.batch.packing import Tokens, pack, read_hidden
-from sampled_seq_loss.losses.fused import fused_losses
-from sampled_seq_loss.losses.objectives import Softmax
-from sampled_seq_loss.projection.exact import exact_losses
-from sampled_seq_loss.projection.exclusion import Exclusion, read_exclusion
-from sampled_seq_loss.projection.logits import Scoring, read_scoring
-from sampled_seq_loss.projection.table import Table, read_table
-from sampled_seq_loss.sampling import candidates as _candidates
-from sampled_seq_loss.sampling.candidates import Candidates
-from sampled_seq_loss.sampling.groups import AXES, Groups, group
-from sampled_seq_loss.sampling.likely import read_likely
-from sampled_seq_loss.sampling.samplers import LogUniformSampler, SampleRequest
+from sampled_seq_loss.base.names import LOSS_NAMES, ArgumentNames
+from sampled_seq_loss.base.runtime import Runtime, current_runtime
+from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, ScalarLike, Similarity, TableLike
+from sampled_seq_loss.batch.packing import Classes, pack
+from sampled_seq_loss.batch.padding import Padding
+from sampled_seq_loss.batch.states import read_states
+from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.projection.blocks import Walk, fastest_block_size
+from sampled_seq_loss.projection.exclusion import TokenExclusion, read_exclusion
+from sampled_seq_loss.projection.logits import Scorer, read_scorer
+from sampled_seq_loss.projection.spans import Span
+from sampled_seq_loss.projection.table import Table, first_ids, read_table
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
-    """Packed tokens, and how to score them."""
+class OutputLayer:
+    """The arguments that say how logits are made, as the caller passed them."""
 
-    tokens: Tokens
+    embeddings: TableLike
+    bias: TableLike | None
+    similarity: Similarity = "dot"
+    temperature: ScalarLike = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Projection:
+    """A validated `OutputLayer`."""
+
+    given: OutputLayer
     table: Table
-    scoring: Scoring
-    exclusion: Exclusion | None
-    ignore_class: int | None
-    for_sampler: dict[str, Any]  # The fields of a `SampleRequest` that are the caller's own.
+    scorer: Scorer
+    runtime: Runtime
+    exclusion: TokenExclusion | None = None
 
-    def exact(self, wanted: Any = True) -> tf.Tensor:
-        """See `exact_losses`."""
-        return exact_losses(self.tokens, self.table, self.scoring, self.exclusion, wanted)
+    def offsets(self) -> tf.Tensor:
+        """Those of all V classes."""
+        return self.scorer.offsets(self.table.whole_bias(self.scorer.dtype))
 
-    def sampled(self, groups: Groups, candidates: Candidates, kind: type[Softmax]) -> tf.Tensor:
-        """The `[N]` losses of an objective."""
-        objective = kind(self.tokens, groups, candidates, self.scoring.smoothing)
-        return fused_losses(self.table, self.scoring, self.exclusion, objective)
+    def spans(self, dropped: tf.Tensor | None = None) -> list[Span]:
+        """All classes, a span for each shard. `dropped` flags some of the V for all queries."""
+        spans, shards, offsets = [], self.table.shards, self.offsets()
+        for shard, first in zip(shards, first_ids(shards), strict=True):
+            own = slice(first, first + int(shard.shape[0]))
+            flags = None if dropped is None else dropped[own]
+            spans.append(Span(tf.convert_to_tensor(shard), offsets[own], first, flags))
+        return spans
 
-    def draw(
-        self,
-        num_sampled: int,
-        negatives: str,
-        sampler: Callable[[SampleRequest], Any] | None,
-        seed: Any,
-        likely: Any,
-        sampled_values: Any = None,
-        training: Any = True,
-    ) -> tuple[Groups, Candidates]:
-        """The candidates, from the arguments of `sampled_softmax_loss`."""
-        if not num_sampled and likely is None:
-            raise ValueError("Without `likely`, `num_sampled` must be 1 or more. Received: 0.")
-        tokens, vocab_size = self.tokens, self.table.vocab_size
-        groups = group(tokens, negatives)
-        if sampled_values is not None:
-            draw = _candidates.from_values(
-                sampled_values, negatives, num_sampled, vocab_size, tokens, groups
-            )
-        elif num_sampled:
-            request = SampleRequest(
-                num_sampled=num_sampled,
-                vocab_size=vocab_size,
-                labels=tokens.labels,
-                seed=next_seed(seed),
-                num_groups=groups.count,
-                groups=tokens.per_label(groups.of_token),
-                streams=groups.streams,
-                hidden=tokens.per_label(tokens.hidden),
-                real=tokens.real_labels(),
-                training=training,
-                **self.for_sampler,
-            )
-            chosen = LogUniformSampler() if sampler is None else sampler
-            draw = _candidates.from_sampler(chosen, request, tokens, groups)
-        else:
-            draw = _candidates.nothing(tokens, groups)
-        if likely is not None:
-            ids, bad = read_likely(likely, tokens, groups, negatives, vocab_size, self.ignore_class)
-            draw = _candidates.with_certain(draw, ids, bad, tokens, groups)
-        return groups, _candidates.merge_copies(draw, tokens, groups)
+    def walk(self, span: Span, queries: tf.Tensor) -> Walk:
+        """The tokens' pass over one of `spans`."""
+        exclusions = [] if self.exclusion is None else [self.exclusion]
+        return Walk(span, queries, self.scorer, exclusions, fastest_block_size(self.runtime))
 
 
-def prepare(
-    labels: Any,
-    hidden: Any,
-    embeddings: Any,
-    bias: Any,
+def read_projection(
+    layer: OutputLayer, hidden: DenseOrRagged, names: ArgumentNames = LOSS_NAMES
+) -> Projection:
+    """Validates `layer`, against the shape and type of `hidden` too."""
+    runtime = current_runtime()
+    table = read_table(layer.embeddings, layer.bias, hidden.shape, runtime, names)
+    scorer = read_scorer(layer.similarity, layer.temperature, hidden.dtype, table.dtype, runtime)
+    return Projection(layer, table, scorer, runtime)
+
+
+def pack_inputs(
+    labels: RaggedLike,
+    hidden: RaggedLike,
+    layer: OutputLayer,
+    padding: Padding,
+    exclude: RaggedLike | None,
+    names: ArgumentNames = LOSS_NAMES,
     *,
-    ignore_class: int | None,
-    label_smoothing: float,
-    similarity: str,
-    temperature: Any,
-    exclude: Any,
     several: bool = True,
-    **padding: Any,
-) -> Problem:
-    """Validates and packs the arguments that all losses have."""
-    hidden, mask = read_hidden(hidden)
-    table = read_table(embeddings, bias, hidden)
-    tokens = pack(
-        labels,
-        hidden,
-        mask,
-        vocab_size=table.vocab_size,
-        hidden_size=table.hidden_size,
-        table_dtype=table.dtype,
-        ignore_class=ignore_class,
-        several=several,
-        **padding,
-    )
-    exclusion, tokens = read_exclusion(exclude, tokens, table.vocab_size, ignore_class)
-    scoring = read_scoring(hidden.dtype, table.dtype, similarity, temperature, label_smoothing)
-    own = {"embeddings": embeddings, "bias": bias}
-    return Problem(tokens, table, scoring, exclusion, ignore_class, own)
-
-
-def check_sampling(num_sampled: int, negatives: str, sampler: Any) -> None:
-    """Validates the options of the draw."""
-    if not is_integer(num_sampled) or num_sampled:  # `draw` judges a zero.
-        require_positive_int("num_sampled", num_sampled)
-    one_of("negatives", negatives, AXES)
-    if sampler is not None and (isinstance(sampler, type) or not _takes_one_argument(sampler)):
-        raise TypeError(
-            "`sampler` must be a sampler object such as UniformSampler(), or a function of a "
-            "SampleRequest. The result of TensorFlow's own samplers goes in `sampled_values`. "
-            f"Received: {sampler!r}."
-        )
-
-
-def _takes_one_argument(function: Any) -> bool:
-    try:
-        inspect.signature(function).bind(None)
-    except TypeError:
-        return False
-    return True
+) -> tuple[Tokens, Projection]:
+    """The packed tokens of a batch, and the projection that scores them."""
+    states = read_states(hidden, names)
+    projection = read_projection(layer, states.values, names)
+    table = projection.table
+    classes = Classes(table.vocab_size, table.hidden_size, table.dtype)
+    tokens = pack(labels, states, classes, padding, names, several=several)
+    if exclude is None:
+        return tokens, projection
+    exclusion, tokens = read_exclusion(exclude, tokens, table.vocab_size)
+    return tokens, dataclasses.replace(projection, exclusion=exclusion)

@@ -1,31 +1,83 @@
-"""How a hidden state and a row of the table make a logit."""
+"""How a hidden state and a row of the table make a logit.
+
+Every loss, search and layer gets its logits from `Scorer.logits`, so a new transform of them is
+written once, there.
+"""
 
 import dataclasses
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import TypeAlias, get_args
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import as_scalar, is_number, one_of, poison, refuse, type_of_sums
-from sampled_seq_loss.base.private_apis import in_xla
+from sampled_seq_loss.base.checks import as_scalar, is_number, one_of
+from sampled_seq_loss.base.guards import fail_if, nan_where
+from sampled_seq_loss.base.runtime import Runtime
+from sampled_seq_loss.base.tensors import drop, type_of_sums
+from sampled_seq_loss.base.types import ScalarLike, Similarity
+
+TensorMap: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
+
+_TEMPERATURE_RULE = "`temperature` must be positive and finite. Received: {value}."
+
+
+def _unchanged(values: tf.Tensor) -> tf.Tensor:
+    return values
 
 
 @dataclasses.dataclass(frozen=True)
-class Scoring:
-    """`logit = queries(hidden) . keys(row) + offsets(bias)`, and the smoothing of the target."""
+class Scorer:
+    """`logits(product(queries(hidden), keys(rows)), offsets(bias))`, and its gradient."""
 
     cosine: bool
     temperature: tf.Tensor | None  # None for 1
-    smoothing: float
-    product_dtype: tf.DType
+    dtype: tf.DType  # That of sums and logits, which is never half precision.
+    product_dtype: tf.DType  # That in which matrices are multiplied.
+    dropped_logit: float = -math.inf
 
     def queries(self, hidden: tf.Tensor) -> tf.Tensor:
-        return self.offsets(self.keys(hidden))
+        """The hidden states' side of the product."""
+        return self._cooled(self.keys(hidden))
 
     def keys(self, rows: tf.Tensor) -> tf.Tensor:
+        """The table's side of the product."""
+        rows = tf.cast(rows, self.dtype)
         return tf.math.l2_normalize(rows, -1) if self.cosine else rows
 
     def offsets(self, bias: tf.Tensor) -> tf.Tensor:
-        return bias if self.temperature is None else bias / self.temperature
+        """What the bias adds to a product."""
+        return self._cooled(bias)
+
+    def logits(
+        self,
+        products: tf.Tensor,
+        offsets: tf.Tensor,
+        *,
+        corrections: tf.Tensor | None = None,
+        dropped: tf.Tensor | None = None,
+        spread: TensorMap = _unchanged,
+    ) -> tuple[tf.Tensor, TensorMap]:
+        """The logits, and the function from their gradient to that of `products + offsets`.
+
+        A transform acts on `products + offsets`, before the corrections and the drops. Without
+        one they are folded into the offsets, which saves passes over the large matrix.
+
+        Args:
+            products: Those of queries and keys.
+            offsets: One for each class.
+            corrections: Like `offsets`, added last: the log-Q correction.
+            dropped: Like `offsets`, flags for the classes that get no probability.
+            spread: Turns a tensor like `offsets` into one that broadcasts to `products`.
+        """
+        if corrections is not None:
+            offsets += corrections
+        if dropped is not None:
+            offsets = drop(offsets, dropped, self.dropped_logit)
+        offsets = spread(offsets)
+        if (products.shape.rank, offsets.shape.rank) == (2, 1):
+            return tf.nn.bias_add(products, offsets), _unchanged  # Faster than `+` on the CPU.
+        return products + offsets, _unchanged
 
     def operand(self, matrix: tf.Tensor) -> tf.Tensor:
         """`matrix` in the type that `product` multiplies in."""
@@ -33,75 +85,59 @@ class Scoring:
 
     def product(self, a: tf.Tensor, b: tf.Tensor, **transposes: bool) -> tf.Tensor:
         """A matrix product whose sums and result are never in half precision."""
-        dtype = type_of_sums(self.product_dtype)
-        if self.product_dtype == dtype:
+        if self.product_dtype == self.dtype:
             return tf.matmul(a, b, **transposes)
-        return tf.matmul(self.operand(a), self.operand(b), output_type=dtype, **transposes)
+        return tf.matmul(self.operand(a), self.operand(b), output_type=self.dtype, **transposes)
 
     def backpropagate(
-        self, d_logits: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor
+        self, d_products: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The gradients of queries `[..., M, H]` and keys `[..., S, H]`."""
         scale = None
         if self.product_dtype == tf.float16:
             # A mean over many tokens and classes gives gradients below float16's range.
-            scale = tf.maximum(tf.reduce_max(tf.abs(d_logits)), 1e-30) / 2**14
-            d_logits /= scale
-        d_queries = self.product(d_logits, keys)
-        d_keys = self.product(d_logits, queries, transpose_a=True)
+            scale = tf.maximum(tf.reduce_max(tf.abs(d_products)), 1e-30) / 2**14
+            d_products /= scale
+        d_queries = self.product(d_products, keys)
+        d_keys = self.product(d_products, queries, transpose_a=True)
         if scale is not None:
             d_queries, d_keys = d_queries * scale, d_keys * scale
         return d_queries, d_keys
 
+    def _cooled(self, values: tf.Tensor) -> tf.Tensor:
+        return values if self.temperature is None else values / self.temperature
 
-def read_scoring(
+
+def read_scorer(
+    similarity: Similarity,
+    temperature: ScalarLike,
     hidden_dtype: tf.DType,
     table_dtype: tf.DType,
-    similarity: str,
-    temperature: Any,
-    label_smoothing: float = 0.0,
-) -> Scoring:
-    """Validates the options that shape the logits and the target."""
-    one_of("similarity", similarity, ("dot", "cosine"))
-    if not is_number(label_smoothing) or not 0 <= float(label_smoothing) <= 1:
-        raise ValueError(
-            f"`label_smoothing` must be a number from 0 to 1. Received: {label_smoothing!r}."
-        )
+    runtime: Runtime,
+) -> Scorer:
+    """Validates the options that shape the logits."""
+    check_logit_options(similarity, temperature)
     dtype = type_of_sums(hidden_dtype, table_dtype)
     # Only XLA multiplies half-precision matrices into a float32 result.
-    halves = in_xla() and dtype == tf.float32
-    return Scoring(
+    halves = runtime.compiled and dtype == tf.float32
+    return Scorer(
         cosine=similarity == "cosine",
         temperature=_read_temperature(temperature, dtype),
-        smoothing=float(label_smoothing),
+        dtype=dtype,
         product_dtype=hidden_dtype if halves else dtype,
     )
 
 
-def _read_temperature(temperature: Any, dtype: tf.DType) -> tf.Tensor | None:
-    message = "`temperature` must be positive and finite. Received: {value}."
+def check_logit_options(similarity: Similarity, temperature: ScalarLike) -> None:
+    """Validates as much of them as is known before any tensor is."""
+    one_of("similarity", similarity, get_args(Similarity))
+    if is_number(temperature) and not 0 < float(temperature) < math.inf:
+        raise ValueError(_TEMPERATURE_RULE.format(value=temperature))
+
+
+def _read_temperature(temperature: ScalarLike, dtype: tf.DType) -> tf.Tensor | None:
     if is_number(temperature):
-        if not 0 < float(temperature) < float("inf"):
-            raise ValueError(message.format(value=temperature))
         return None if float(temperature) == 1 else tf.constant(float(temperature), dtype)
     value = as_scalar("temperature", temperature, dtype)
-    return poison(value, refuse(~(tf.math.is_finite(value) & (value > 0)), message, value=value))
-
-
-def column_sums(matrix: tf.Tensor) -> tf.Tensor:
-    """`reduce_sum(matrix, 0)`. XLA fuses that; the CPU's kernel takes twice a product's time."""
-    if in_xla():
-        return tf.reduce_sum(matrix, 0)
-    return tf.matmul(tf.ones([1, tf.shape(matrix)[0]], matrix.dtype), matrix)[0]
-
-
-def drop(logits: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    """Takes all probability from the masked logits."""
-    return tf.where(mask, tf.constant(float("-inf"), logits.dtype), logits)
-
-
-def exponentiate(logits: tf.Tensor, at_least: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
-    """`exp(logits - peak)` and each row's peak, which is finite even if all of it is dropped."""
-    floor = logits.dtype.min if at_least is None else at_least
-    peak = tf.stop_gradient(tf.maximum(tf.reduce_max(logits, -1), floor))
-    return tf.exp(logits - peak[..., None]), peak
+    bad = fail_if(~(tf.math.is_finite(value) & (value > 0)), _TEMPERATURE_RULE, value=value)
+    return nan_where(value, bad)

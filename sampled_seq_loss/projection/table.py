@@ -1,121 +1,168 @@
-"""The output projection: `[V, H]` embeddings and a `[V]` bias, whole or in shards."""
+"""The classes' rows: `[V, H]` embeddings and a `[V]` bias."""
 
 import dataclasses
 import itertools
-from typing import Any
+from collections.abc import Sequence
+from typing import Protocol, TypeAlias
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import FLOAT_TYPES, as_tensor
-from sampled_seq_loss.base.indexing import allow_shared_reads, distinct, with_dense_gradient
-from sampled_seq_loss.base.private_apis import in_xla, shards_of, unwrap_variable
+from sampled_seq_loss.base.checks import as_tensor
+from sampled_seq_loss.base.indexing import with_dense_gradient
+from sampled_seq_loss.base.names import ArgumentNames
+from sampled_seq_loss.base.private_apis import shards_of, unwrap_variable
 from sampled_seq_loss.base.replicas import local_copy
+from sampled_seq_loss.base.runtime import Runtime
+from sampled_seq_loss.base.tensors import FLOAT_TYPES
+from sampled_seq_loss.base.types import TableLike
 
 MAX_VOCAB_SIZE = 2**31 - 1  # Ids are int32.
 
+Shard: TypeAlias = tf.Tensor | tf.Variable
 
-@dataclasses.dataclass(frozen=True)
-class Table:
-    """Each field lists consecutive blocks of rows. Without a bias, `bias` is empty."""
 
-    embeddings: list[Any]
-    bias: list[Any]
+class Table(Protocol):
+    """All that the library asks of a table. `read_table` chooses the class that provides it."""
 
     @property
     def vocab_size(self) -> int:
-        return _count_rows(self.embeddings)
+        """V."""
 
     @property
     def hidden_size(self) -> int:
-        return int(self.embeddings[0].shape[1])
+        """H."""
 
     @property
     def dtype(self) -> tf.DType:
-        return self.embeddings[0].dtype.base_dtype  # TensorFlow 1's variables have `_ref` types.
+        """The type of the rows."""
 
-    def fetch(
-        self, drawn: tf.Tensor, labels: tf.Tensor, dtype: tf.DType
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Rows `[U, H]` and biases `[U]` of the distinct ids, and where each id is among them.
-
-        Reading each row once is what puts it once in the gradient.
-        """
-        unique, positions = distinct(tf.concat([tf.reshape(drawn, [-1]), labels], 0))
-        drawn_at, label_at = tf.split(positions, [tf.size(drawn), tf.size(labels)])
-        drawn_at = tf.ensure_shape(tf.reshape(drawn_at, tf.shape(drawn)), drawn.shape)
-        return *self.read(unique, dtype), drawn_at, label_at
+    @property
+    def shards(self) -> Sequence[Shard]:
+        """All rows, in consecutive blocks of known sizes, for a pass over every class."""
 
     def read(self, ids: tf.Tensor, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
-        """The rows and biases of `ids`."""
-        rows = tf.cast(_lookup(self.embeddings, ids), dtype)
-        for shard in self.embeddings:
-            allow_shared_reads(local_copy(shard))
-        return rows, tf.cast(_lookup(self.bias, ids) if self.bias else tf.zeros_like(ids), dtype)
-
-    def as_dense(self) -> "Table":
-        """The same table, with dense gradients."""
-
-        def dense(shards: list[Any]) -> list[tf.Tensor]:
-            return [with_dense_gradient(tf.convert_to_tensor(shard)) for shard in shards]
-
-        return Table(dense(self.embeddings), dense(self.bias))
+        """The rows and biases of a vector of ids, at a cost that does not depend on V."""
 
     def whole_bias(self, dtype: tf.DType) -> tf.Tensor:
-        """The bias as one `[V]` tensor."""
-        if not self.bias:
+        """The bias as one `[V]` tensor, of zeros if there is none."""
+
+    def with_dense_gradients(self) -> "Table":
+        """The same table, whose `read` gives dense gradients."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredTable:
+    """A `Table` held in tensors or variables, whole or in shards."""
+
+    shards: list[Shard]
+    bias_shards: list[Shard]  # Empty without a bias.
+    runtime: Runtime
+
+    @property
+    def vocab_size(self) -> int:
+        return _count_rows(self.shards)
+
+    @property
+    def hidden_size(self) -> int:
+        return int(self.shards[0].shape[1])
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.shards[0].dtype.base_dtype  # TensorFlow 1's variables have `_ref` types.
+
+    def read(self, ids: tf.Tensor, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
+        rows = tf.cast(self._look_up(self.shards, ids), dtype)
+        for shard in self.shards:
+            self.runtime.allow_shared_reads(local_copy(shard))
+        bias = self._look_up(self.bias_shards, ids) if self.bias_shards else tf.zeros_like(ids)
+        return rows, tf.cast(bias, dtype)
+
+    def whole_bias(self, dtype: tf.DType) -> tf.Tensor:
+        if not self.bias_shards:
             return tf.zeros([self.vocab_size], dtype)
-        return tf.cast(tf.concat(self.bias, 0), dtype)
+        return tf.cast(tf.concat(self.bias_shards, 0), dtype)
 
-    def check_hidden(self, hidden: Any) -> None:
-        """Explains the usual reasons why `hidden` and the table do not fit."""
-        width = hidden.shape.as_list()[-1]
-        if width is None or width == self.hidden_size:
-            return
-        message = (
-            "The last axis of `hidden` must be H, with `embeddings` laid out [V, H]. Received: "
-            f"hidden {hidden.shape} and embeddings {(self.vocab_size, self.hidden_size)}."
-        )
-        if width == self.vocab_size:
-            hints = [
-                " If `hidden` holds logits, pass the projection's input instead.",
-                " If `embeddings` is an [H, V] kernel, store its transpose.",
-            ]
-            message += "".join(hints if width > self.hidden_size else reversed(hints))
-        raise ValueError(message)
+    def with_dense_gradients(self) -> "StoredTable":
+        def dense(shards: list[Shard]) -> list[Shard]:
+            return [with_dense_gradient(tf.convert_to_tensor(shard)) for shard in shards]
+
+        return StoredTable(dense(self.shards), dense(self.bias_shards), self.runtime)
+
+    def _look_up(self, shards: list[Shard], ids: tf.Tensor) -> tf.Tensor:
+        """Gathers from each shard on its own device, so that only the wanted rows travel."""
+        shards = [local_copy(shard) for shard in shards]
+        if len(shards) == 1:
+            return tf.nn.embedding_lookup(shards[0], ids)
+        found, places = [], []
+        for shard, first in zip(shards, first_ids(shards), strict=True):
+            inside = (ids >= first) & (ids < first + int(shard.shape[0]))
+            if self.runtime.compiled:
+                # Sizes are static, so a shard answers for every id. Foreign ones get a spare row.
+                found.append(tf.nn.embedding_lookup(shard, tf.where(inside, ids - first, 0)))
+                places.append(tf.where(inside, tf.range(tf.size(ids)), tf.size(ids)))
+            else:
+                found.append(tf.nn.embedding_lookup(shard, ids[inside] - first))
+                places.append(tf.range(tf.size(ids))[inside])
+        shape = [tf.size(ids) + 1, *shards[0].shape.as_list()[1:]]
+        return tf.scatter_nd(tf.concat(places, 0)[:, None], tf.concat(found, 0), shape)[:-1]
 
 
-def read_table(embeddings: Any, bias: Any, hidden: Any) -> Table:
-    """Validates the projection, against `hidden` too, without reading its values."""
-    table = Table(_shards("embeddings", embeddings, 2), [])
-    table.check_hidden(hidden)
+def read_table(
+    embeddings: TableLike,
+    bias: TableLike | None,
+    hidden_shape: tf.TensorShape,
+    runtime: Runtime,
+    names: ArgumentNames,
+) -> Table:
+    """Validates the table, against the hidden states too, without reading its values."""
+    table = StoredTable(_read_shards("embeddings", embeddings, 2), [], runtime)
+    _check_width(table, hidden_shape, names)
     if not 0 < table.vocab_size <= MAX_VOCAB_SIZE:
         raise ValueError(
             f"`embeddings` must have 1 to {MAX_VOCAB_SIZE} rows. Received: {table.vocab_size}."
         )
     if bias is None:
         return table
-    bias = _shards("bias", bias, 1)
-    if _count_rows(bias) != table.vocab_size:
+    bias_shards = _read_shards("bias", bias, 1)
+    if (size := _count_rows(bias_shards)) != table.vocab_size:
         raise ValueError(
-            f"`bias` must be [V], with `embeddings` laid out [V, H]. Received: bias "
-            f"({_count_rows(bias)},) and embeddings {(table.vocab_size, table.hidden_size)}."
+            f"`bias` must be [V], with `embeddings` laid out [V, H]. Received: bias ({size},) and "
+            f"embeddings {(table.vocab_size, table.hidden_size)}."
         )
-    return Table(table.embeddings, bias)
+    return StoredTable(table.shards, bias_shards, runtime)
 
 
-def first_ids(shards: list[Any]) -> list[int]:
+def first_ids(shards: Sequence[Shard]) -> list[int]:
     """The id of each shard's first row."""
     return [0, *itertools.accumulate(int(shard.shape[0]) for shard in shards[:-1])]
 
 
-def _count_rows(shards: list[Any]) -> int:
+def _count_rows(shards: list[Shard]) -> int:
     return sum(int(shard.shape[0]) for shard in shards)
 
 
-def _shards(name: str, value: Any, rank: int) -> list[Any]:
-    value = unwrap_variable(value)
+def _check_width(table: Table, hidden_shape: tf.TensorShape, names: ArgumentNames) -> None:
+    """Explains the usual reasons why the hidden states and the table do not fit."""
+    width = hidden_shape.as_list()[-1]
+    if width is None or width == table.hidden_size:
+        return
+    message = (
+        f"The last axis of {names.hidden} must be H, with `embeddings` laid out [V, H]. Received: "
+        f"{names.bare_hidden} {hidden_shape} and embeddings {table.vocab_size, table.hidden_size}."
+    )
+    if width == table.vocab_size:
+        hints = [
+            f" If {names.hidden} holds logits, pass the projection's input instead.",
+            " If `embeddings` is an [H, V] kernel, store its transpose.",
+        ]
+        message += "".join(hints if width > table.hidden_size else reversed(hints))
+    raise ValueError(message)
+
+
+def _read_shards(name: str, given: TableLike, rank: int) -> list[Shard]:
+    value = unwrap_variable(given)
     if isinstance(value, list | tuple) and value and len(getattr(value[0], "shape", ())) == rank:
-        parts = [unwrap_variable(part) for part in value]
+        parts: list[object] = [unwrap_variable(part) for part in value]
     else:
         parts = shards_of(value)
     # Converting a variable would read all of it, and make its gradient dense.
@@ -131,22 +178,3 @@ def _shards(name: str, value: Any, rank: int) -> list[Any]:
                 f"of such blocks of rows. Received: {', '.join(str(s.shape) for s in shards)}."
             )
     return [shard for shard in shards if int(shard.shape[0])] or shards
-
-
-def _lookup(shards: list[Any], ids: tf.Tensor) -> tf.Tensor:
-    """Gathers from each shard on its own device, so that only the wanted rows travel."""
-    shards = [local_copy(shard) for shard in shards]
-    if len(shards) == 1:
-        return tf.nn.embedding_lookup(shards[0], ids)
-    found, places = [], []
-    for shard, first in zip(shards, first_ids(shards), strict=True):
-        inside = (ids >= first) & (ids < first + int(shard.shape[0]))
-        if in_xla():
-            # Sizes are static, so each shard answers for every id; foreign ids go to a spare row.
-            found.append(tf.nn.embedding_lookup(shard, tf.where(inside, ids - first, 0)))
-            places.append(tf.where(inside, tf.range(tf.size(ids)), tf.size(ids)))
-        else:
-            found.append(tf.nn.embedding_lookup(shard, ids[inside] - first))
-            places.append(tf.range(tf.size(ids))[inside])
-    shape = [tf.size(ids) + 1, *shards[0].shape.as_list()[1:]]
-    return tf.scatter_nd(tf.concat(places, 0)[:, None], tf.concat(found, 0), shape)[:-1]

@@ -1,25 +1,25 @@
 """Counting the labels of a dataset."""
 
-from typing import Any
-
 import keras
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import require_positive_int, reworded
+from sampled_seq_loss.base.checks import require_positive_int
+from sampled_seq_loss.base.names import ArgumentNames
 from sampled_seq_loss.base.tracing import without_autograph
-from sampled_seq_loss.batch.packing import PADDING_ADVICE, pack_labels
-from sampled_seq_loss.batch.padding import from_sample_weight
+from sampled_seq_loss.base.types import DenseOrRagged
+from sampled_seq_loss.batch.packing import pack_labels
+from sampled_seq_loss.batch.padding import Padding, from_sample_weight
 from sampled_seq_loss.batch.sequences import with_time_axis
 
 _SEQUENCES_AT_A_TIME = 1024
-_WORDING = {
-    PADDING_ADVICE: "If that is padding, set `ignore_class`.",
-    "`labels`": "The labels in `dataset`",
-    "`weights`": "`sample_weight`",
-    " at row {row}, step {step}": "",  # They would be those of some batch.
-}
+_NAMES = ArgumentNames(
+    labels="The labels in `dataset`",
+    weights="`sample_weight`",
+    place="",  # It would be that in some batch.
+    padding_advice="If that is padding, set `ignore_class`.",
+)
 
 
 def count_labels(
@@ -36,9 +36,10 @@ def count_labels(
     Returns:
         `[V]` counts.
 
-    >>> dataset = tf.data.Dataset.from_tensor_slices([[3, 1, 3], [3, 0, 0]])
-    >>> count_labels(dataset, 5, ignore_class=0).tolist()
-    [0, 1, 0, 3, 0]
+    Examples:
+        >>> dataset = tf.data.Dataset.from_tensor_slices([[3, 1, 3], [3, 0, 0]])
+        >>> count_labels(dataset, 5, ignore_class=0).tolist()
+        [0, 1, 0, 3, 0]
     """
     require_positive_int("vocab_size", vocab_size)
     if not isinstance(dataset, tf.data.Dataset):
@@ -57,15 +58,14 @@ def count_labels(
         batches = batches.ragged_batch(_SEQUENCES_AT_A_TIME)
 
     @without_autograph
-    def real_labels(labels: Any, sample_weight: Any = None) -> tf.Tensor:
-        labels, weights = with_time_axis(labels, one_step=True), from_sample_weight(sample_weight)
-        tokens = pack_labels(labels, vocab_size, weights, ignore_class=ignore_class, several=True)
+    def real_labels(labels: DenseOrRagged, sample_weight: DenseOrRagged | None = None) -> tf.Tensor:
+        labels = with_time_axis(labels, one_step=True)
+        padding = Padding(from_sample_weight(sample_weight), ignore_class=ignore_class)
+        tokens = pack_labels(labels, vocab_size, padding, _NAMES, several=True)
         return tokens.labels[tokens.real_labels()]
 
-    with reworded(_WORDING):
-        batches = batches.map(real_labels)
     counts = np.zeros(vocab_size, np.int64)
-    for ids in batches.as_numpy_iterator():
+    for ids in batches.map(real_labels).as_numpy_iterator():
         np.add.at(counts, ids, 1)
     if shape[-1:].as_list() == [vocab_size] and vocab_size > 2 and not counts[2:].any():
         raise ValueError(
@@ -76,7 +76,7 @@ def count_labels(
 
 
 @without_autograph
-def _without_inputs(*element: Any) -> tuple[Any, ...]:
+def _without_inputs(*element: DenseOrRagged) -> tuple[DenseOrRagged, ...]:
     """`(y,)` or `(y, sample_weight)`."""
     parts = element[1:] or element
     if len(parts) > 2 or any(map(keras.tree.is_nested, parts)):

@@ -1,12 +1,14 @@
 """Label counts as an argument: how they are validated, smoothed and saved."""
 
 import base64
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-Floats = npt.NDArray[np.float64]
+from sampled_seq_loss.base.types import Config
+
+Floats: TypeAlias = npt.NDArray[np.float64]
 
 
 def read_counts(counts: npt.ArrayLike) -> Floats:
@@ -51,6 +53,6 @@ def encode_counts(counts: Floats) -> str:
     return base64.b64encode(counts.astype("<f8").tobytes()).decode()
 
 
-def decode_counts(config: dict[str, Any]) -> dict[str, Any]:
+def decode_counts(config: Config) -> Config:
     """`config` with its `counts` as an array again."""
     return config | {"counts": np.frombuffer(base64.b64decode(config["counts"]), "<f8")}

@@ -1,16 +1,17 @@
 """Negatives from the batch's other labels, alone or mixed with drawn ones."""
 
 import dataclasses
-from typing import Any
 
 import keras
 import numpy.typing as npt
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import require_number
-from sampled_seq_loss.base.indexing import count_below
 from sampled_seq_loss.base.keras_objects import restore, serializable
+from sampled_seq_loss.base.runtime import Runtime, current_runtime
 from sampled_seq_loss.base.seeds import other_seed
+from sampled_seq_loss.base.tensors import EMPTY
+from sampled_seq_loss.base.types import Config
 from sampled_seq_loss.sampling.frequencies import (
     decode_counts,
     encode_counts,
@@ -18,15 +19,13 @@ from sampled_seq_loss.sampling.frequencies import (
     require_classes,
     without_zeros,
 )
-from sampled_seq_loss.sampling.mixing import EMPTY, join
+from sampled_seq_loss.sampling.mixing import join
+from sampled_seq_loss.sampling.request import Draw, SampleRequest, jitter
 from sampled_seq_loss.sampling.samplers import (
     Constants,
-    Draw,
-    SampleRequest,
     StaticSampler,
     UniformSampler,
     check_static,
-    jitter,
 )
 
 
@@ -39,7 +38,8 @@ class InBatchSampler:
     than the draw has places for them, a random part is taken.
 
     Args:
-        counts: `[V]`, how often each class is a label, as for `UnigramSampler`.
+        counts: `[V]`, how often each class is a label. A zero is read as half of the smallest
+            positive count, and at most 0.5.
         share: The part of `num_sampled` that is for the batch's labels. Below 1, `base` fills the
             rest, which reaches the classes that are never labels: mixed negative sampling.
         base: A static sampler; by default `UniformSampler()`.
@@ -47,10 +47,11 @@ class InBatchSampler:
     Attributes:
         counts: As given, read-only.
 
-    >>> request = SampleRequest(num_sampled=3, vocab_size=4, labels=[2, 0], seed=[1, 2])
-    >>> ids, true_count, _ = InBatchSampler([5, 3, 1, 1])(request)
-    >>> ids.numpy().tolist(), true_count.numpy().round(2).tolist()
-    ([[2, 0, -1]], [0.19, 0.75])
+    Examples:
+        >>> request = SampleRequest(num_sampled=3, vocab_size=4, labels=[2, 0], seed=[1, 2])
+        >>> ids, true_count, _ = InBatchSampler([5, 3, 1, 1])(request)
+        >>> ids.numpy().tolist(), true_count.numpy().round(2).tolist()
+        ([[2, 0, -1]], [0.19, 0.75])
 
     References: Yi et al. 2019, "Sampling-Bias-Corrected Neural Modeling for Large Corpus Item
     Recommendations"; Yang et al. 2020, "Mixed Negative Sampling for Learning Two-tower Neural
@@ -74,11 +75,12 @@ class InBatchSampler:
         labels, places = tf.cast(request.labels, tf.int32), request.num_sampled
         if self._share < 1:
             places = min(max(round(places * self._share), 1), places - 1)
-        chosen, taken = _pick_labels(request, labels, places)
+        runtime = current_runtime()
+        chosen, taken = _pick_labels(request, labels, places, runtime)
 
         rest = dataclasses.replace(request, num_sampled=request.num_sampled - places)
         drawn = self._base(rest)[0] if rest.num_sampled else chosen[:, :0]
-        ids = join(chosen, drawn, labels[:0], labels[:0])[0]
+        ids = join(chosen, drawn, labels[:0], labels[:0], runtime)[0]
 
         def expected_count(ids: tf.Tensor) -> tf.Tensor:
             frequencies = tf.gather(self._constants["frequencies"], ids)
@@ -89,18 +91,20 @@ class InBatchSampler:
 
         return ids, expected_count(labels), expected_count(tf.maximum(ids, 0))
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         """What a `.keras` file needs to make the sampler again."""
         base = keras.saving.serialize_keras_object(self._base) if self._share < 1 else None
         return {"counts": encode_counts(self.counts), "share": self._share, "base": base}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "InBatchSampler":
+    def from_config(cls, config: Config) -> "InBatchSampler":
         """The inverse of `get_config`."""
         return cls(**decode_counts(config) | {"base": restore(config["base"])})
 
 
-def _pick_labels(request: SampleRequest, labels: tf.Tensor, places: int) -> tuple[Any, tf.Tensor]:
+def _pick_labels(
+    request: SampleRequest, labels: tf.Tensor, places: int, runtime: Runtime
+) -> tuple[tf.Tensor, tf.Tensor]:
     """`[G, places]` real labels, one from each of equal runs of them, and how many that is."""
     real = tf.ones_like(labels) if request.real is None else tf.cast(request.real, tf.int32)
     total = tf.reduce_sum(real)
@@ -111,6 +115,6 @@ def _pick_labels(request: SampleRequest, labels: tf.Tensor, places: int) -> tupl
     borders = tf.round(tf.range(places + 1, dtype=tf.float64) * spacing)
     numbers = tf.cast(borders[:-1] + offsets * (borders[1:] - borders[:-1]), tf.int32)
     # One more entry, so that a batch without labels has something to search and gather.
-    found = count_below(tf.cumsum(tf.pad(real, [[0, 1]])), numbers + 1)
+    found = runtime.count_below(tf.cumsum(tf.pad(real, [[0, 1]])), numbers + 1)
     picked = tf.gather(tf.pad(labels, [[0, 1]]), tf.minimum(found, tf.size(labels)))
     return tf.where(columns < taken, picked, EMPTY), taken

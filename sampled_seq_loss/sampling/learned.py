@@ -4,13 +4,16 @@ from typing import Any
 
 import keras
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import require_number, require_positive_int
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, serializable
 from sampled_seq_loss.base.private_apis import unwrap_variable
 from sampled_seq_loss.base.replicas import local_copy
-from sampled_seq_loss.sampling.samplers import Draw, SampleRequest, SortedSampler
+from sampled_seq_loss.base.types import Config
+from sampled_seq_loss.sampling.request import Draw, SampleRequest
+from sampled_seq_loss.sampling.samplers import SortedSampler
 
 # Ranking sorts all V counts, so it waits until the labels seen have grown by this factor.
 _GROWTH = 1.1
@@ -25,16 +28,18 @@ class LearnedUnigramSampler(keras.layers.Layer):
 
     Args:
         vocab_size: V, the number of classes.
-        power: As for `UnigramSampler`, from 0 to 1.
+        power: From 0 to 1. A class is drawn in proportion to `count ** power`, so a lower value
+            draws rare classes more often.
         **kwargs: Those of `keras.layers.Layer`, such as `name`.
 
     Attributes:
         counts: `[V]`, how often each class has been a label.
 
-    >>> sampler = LearnedUnigramSampler(4, power=1.0)
-    >>> request = SampleRequest(num_sampled=1, vocab_size=4, labels=[3, 3, 1], seed=[1, 2])
-    >>> sampler(request)[1].numpy().tolist(), sampler(request)[1].numpy().tolist()
-    ([0.25, 0.25, 0.25], [0.5, 0.5, 0.25])
+    Examples:
+        >>> sampler = LearnedUnigramSampler(4, power=1.0)
+        >>> request = SampleRequest(num_sampled=1, vocab_size=4, labels=[3, 3, 1], seed=[1, 2])
+        >>> sampler(request)[1].numpy().tolist(), sampler(request)[1].numpy().tolist()
+        ([0.25, 0.25, 0.25], [0.5, 0.5, 0.25])
     """
 
     def __init__(self, vocab_size: int, power: float = 0.75, **kwargs: Any) -> None:
@@ -44,7 +49,7 @@ class LearnedUnigramSampler(keras.layers.Layer):
         super().__init__(**kwargs)
         self.vocab_size, self.power = int(vocab_size), float(power)
 
-        def add(name: str, start: Any, dtype: str = "float64") -> keras.Variable:
+        def add(name: str, start: npt.ArrayLike, dtype: str = "float64") -> keras.Variable:
             # Each replica counts its own labels: a draw's counts need be true of that draw only.
             return self.add_weight(
                 shape=np.shape(start),
@@ -87,7 +92,7 @@ class LearnedUnigramSampler(keras.layers.Layer):
         _local(self._until_ranking).assign(tf.reduce_sum(counts) * (_GROWTH - 1))
         return ()
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return super().get_config() | {"vocab_size": self.vocab_size, "power": self.power}
 
 

@@ -1,19 +1,19 @@
 """Jean et al.'s partition of a corpus into parts with few distinct classes."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from sampled_seq_loss.base.checks import require_positive_int
+from sampled_seq_loss.base.types import TensorLike
 from sampled_seq_loss.batch.padding import check_ignore_class
 from sampled_seq_loss.batch.sequences import is_ragged
 from sampled_seq_loss.projection.table import MAX_VOCAB_SIZE
 
 
 def partition_corpus(
-    labels: Iterable[Any], max_classes: int, *, ignore_class: int | None = None
+    labels: Iterable[TensorLike], max_classes: int, *, ignore_class: int | None = None
 ) -> list[tuple[slice, npt.NDArray[np.int32]]]:
     """Cuts a corpus into consecutive parts that each have at most `max_classes` distinct labels.
 
@@ -29,10 +29,11 @@ def partition_corpus(
     Returns:
         For each part, the slice of `labels` that it covers, and its ids in ascending order.
 
-    >>> for rows, classes in partition_corpus([[4, 1], [1, 2], [7, 1]], max_classes=3):
-    ...     print(rows.start, rows.stop, classes)
-    0 2 [1 2 4]
-    2 3 [1 7]
+    Examples:
+        >>> for rows, classes in partition_corpus([[4, 1], [1, 2], [7, 1]], max_classes=3):
+        ...     print(rows.start, rows.stop, classes)
+        0 2 [1 2 4]
+        2 3 [1 7]
 
     Reference: Jean et al. 2015, "On Using Very Large Target Vocabulary for Neural Machine
     Translation".
@@ -60,7 +61,7 @@ def partition_corpus(
     ]
 
 
-def _read_sequence(sequence: Any, row: int, ignore_class: int | None) -> set[int]:
+def _read_sequence(sequence: TensorLike, row: int, ignore_class: int | None) -> set[int]:
     rule = "`labels` must hold one sequence of integer ids after another"
     if isinstance(sequence, tuple | list) and any(map(np.iterable, sequence)):
         kind = type(sequence).__name__

@@ -1,17 +1,16 @@
 """Samplers of negative classes, written in ordinary ops so that XLA compiles them."""
 
 import abc
-import dataclasses
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import require_number
-from sampled_seq_loss.base.indexing import count_below
 from sampled_seq_loss.base.keras_objects import serializable
-from sampled_seq_loss.base.seeds import uniform
+from sampled_seq_loss.base.runtime import current_runtime
+from sampled_seq_loss.base.types import Config
 from sampled_seq_loss.sampling.frequencies import (
     Floats,
     decode_counts,
@@ -20,64 +19,17 @@ from sampled_seq_loss.sampling.frequencies import (
     require_classes,
     without_zeros,
 )
+from sampled_seq_loss.sampling.request import Draw, SampleRequest, jitter
 
-Draw = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SampleRequest:
-    """What a sampler is asked for. Later versions may add fields.
-
-    A sampler is any callable that takes a request and returns `(ids, true_expected_count,
-    sampled_expected_count)`, shaped `[G, S]`, `[N]` and `[G, S]`. A class's expected count is
-    the mean number of times that it appears among its group's S ids. The id -1 leaves a place
-    empty. Where a step has several labels, each of them counts as a token here.
-
-    Attributes:
-        num_sampled: S, an int.
-        vocab_size: V, an int.
-        labels: `[N]` int32, the packed tokens' labels.
-        seed: `[2]` int64, for `tf.random.stateless_*`.
-        num_groups: G, the number of independent draws; an int or a scalar tensor.
-        groups: `[N]` int32, the draw that each token uses.
-        streams: None, or under XLA `[G]` int32: each group's number if those of nothing but
-            padding are not counted. Indexing random numbers by it keeps padding out of a draw.
-        hidden: `[N, H]`, the tokens' hidden states.
-        real: `[N]` bool. All true, except under XLA, where padding stays among the tokens.
-        embeddings: The table, as given to the loss.
-        bias: The bias, as given to the loss.
-        training: A bool or a scalar tensor. If false, a sampler should learn nothing from the call.
-
-    >>> request = SampleRequest(num_sampled=4, vocab_size=8, labels=[5], seed=[1, 2])
-    >>> ids, true_count, sampled_count = UniformSampler()(request)
-    >>> ids.shape.as_list(), true_count.numpy().tolist()
-    ([1, 4], [0.5])
-    """
-
-    num_sampled: int
-    vocab_size: int
-    labels: Any
-    seed: Any
-    num_groups: Any = 1
-    groups: Any = None
-    streams: Any = None
-    hidden: Any = None
-    real: Any = None
-    embeddings: Any = None
-    bias: Any = None
-    training: Any = True
-
-
-def jitter(request: SampleRequest, width: int) -> tf.Tensor:
-    """`[G, width]` random numbers between 0 and 1, which padding does not change."""
-    numbers = uniform([request.num_groups, width], request.seed)
-    return numbers if request.streams is None else tf.gather(numbers, request.streams)
+_Sampler = TypeVar("_Sampler", bound="StaticSampler")
+# For each of the likeliest ranks: its mass, and that of it and all rarer ranks.
+_Head: TypeAlias = tuple[Floats | tf.Tensor, Floats | tf.Tensor]
 
 
 class Constants:
     """Arrays that become tensors once, so that neither a call nor a trace copies V numbers."""
 
-    def __init__(self, **arrays: Any) -> None:
+    def __init__(self, **arrays: npt.ArrayLike) -> None:
         self._arrays = arrays
         self._tensors: dict[str, tf.Tensor] = {}
 
@@ -119,18 +71,18 @@ class StaticSampler(abc.ABC):
 
         return ids, expected_count(tf.cast(request.labels, tf.int32)), expected_count(ids)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         """What a `.keras` file needs to make the sampler again."""
         return {}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def from_config(cls: type[_Sampler], config: Config) -> _Sampler:
         """The inverse of `get_config`."""
         return cls(**config)
 
     @abc.abstractmethod
-    def _head(self, size: int, vocab_size: int) -> tuple[Any, Any]:
-        """For each of the first `size` ranks: its mass, and that of it and all rarer ranks."""
+    def _head(self, size: int, vocab_size: int) -> _Head:
+        """The masses of the first `size` ranks."""
 
     @abc.abstractmethod
     def _rank_at(self, beyond: tf.Tensor, vocab_size: int) -> tf.Tensor:
@@ -151,12 +103,14 @@ class LogUniformSampler(StaticSampler):
     The default, since it needs no counts. It suits ids sorted from most to least frequent; for
     any other order use `UnigramSampler`.
 
-    >>> request = SampleRequest(num_sampled=100, vocab_size=40000, labels=[0, 9999], seed=[1, 2])
-    >>> LogUniformSampler()(request)[1].numpy().round(4).tolist()
-    [1.0, 0.0011]
+    Examples:
+        >>> ids = [0, 9999]
+        >>> request = SampleRequest(num_sampled=100, vocab_size=40000, labels=ids, seed=[1, 2])
+        >>> LogUniformSampler()(request)[1].numpy().round(4).tolist()
+        [1.0, 0.0011]
     """
 
-    def _head(self, size: int, vocab_size: int) -> tuple[Floats, Floats]:
+    def _head(self, size: int, vocab_size: int) -> _Head:
         places = np.arange(1.0, size + 1)
         return np.log1p(1 / places), np.log((vocab_size + 1) / places)
 
@@ -171,12 +125,14 @@ class LogUniformSampler(StaticSampler):
 class UniformSampler(StaticSampler):
     """Draws every class equally often. For classes that are about equally frequent.
 
-    >>> request = SampleRequest(num_sampled=100, vocab_size=40000, labels=[0, 9999], seed=[1, 2])
-    >>> UniformSampler()(request)[1].numpy().tolist()
-    [0.0025, 0.0025]
+    Examples:
+        >>> ids = [0, 9999]
+        >>> request = SampleRequest(num_sampled=100, vocab_size=40000, labels=ids, seed=[1, 2])
+        >>> UniformSampler()(request)[1].numpy().tolist()
+        [0.0025, 0.0025]
     """
 
-    def _head(self, size: int, vocab_size: int) -> tuple[Floats, Floats]:
+    def _head(self, size: int, vocab_size: int) -> _Head:
         return np.ones(size), vocab_size - np.arange(size, dtype=np.float64)
 
     def _rank_at(self, beyond: tf.Tensor, vocab_size: int) -> tf.Tensor:
@@ -196,13 +152,13 @@ class SortedSampler(StaticSampler):
         Those are summed from the rare end, so that a large mass cannot swallow a small one.
         """
 
-    def _head(self, size: int, vocab_size: int) -> tuple[Any, Any]:
+    def _head(self, size: int, vocab_size: int) -> _Head:
         ranks = tf.range(size)
         tails = tf.gather(self._tensor("tails"), vocab_size - 1 - ranks)
         return self._mass_of(self._id_of(ranks)), tails
 
     def _rank_at(self, beyond: tf.Tensor, vocab_size: int) -> tf.Tensor:
-        return vocab_size - 1 - count_below(self._tensor("tails"), beyond)
+        return vocab_size - 1 - current_runtime().count_below(self._tensor("tails"), beyond)
 
     def _mass_of(self, ids: tf.Tensor) -> tf.Tensor:
         return tf.gather(self._tensor("masses"), ids)
@@ -227,10 +183,11 @@ class UnigramSampler(SortedSampler):
     Attributes:
         counts: As given, read-only.
 
-    >>> sampler = UnigramSampler([1, 90, 2, 1], power=1.0)
-    >>> request = SampleRequest(num_sampled=2, vocab_size=4, labels=[0, 1, 2], seed=[1, 2])
-    >>> sampler(request)[1].numpy().round(4).tolist()
-    [0.25, 1.0, 0.5]
+    Examples:
+        >>> sampler = UnigramSampler([1, 90, 2, 1], power=1.0)
+        >>> request = SampleRequest(num_sampled=2, vocab_size=4, labels=[0, 1, 2], seed=[1, 2])
+        >>> sampler(request)[1].numpy().round(4).tolist()
+        [0.25, 1.0, 0.5]
     """
 
     def __init__(self, counts: npt.ArrayLike, power: float = 0.75) -> None:
@@ -246,22 +203,22 @@ class UnigramSampler(SortedSampler):
         ids = np.argsort(-masses, kind="stable").astype(np.int32)
         self._constants = Constants(ids=ids, masses=masses, tails=np.cumsum(masses[ids[::-1]]))
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {"counts": encode_counts(self.counts), "power": self._power}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "UnigramSampler":
+    def from_config(cls, config: Config) -> "UnigramSampler":
         return cls(**decode_counts(config))
 
     def _tensor(self, name: str) -> tf.Tensor:
         return self._constants[name]
 
-    def _head(self, size: int, vocab_size: int) -> tuple[Any, Any]:
+    def _head(self, size: int, vocab_size: int) -> _Head:
         require_classes(self.counts, vocab_size)
         return super()._head(size, vocab_size)
 
 
-def check_static(base: Any, default: StaticSampler) -> StaticSampler:
+def check_static(base: StaticSampler | None, default: StaticSampler) -> StaticSampler:
     """The static sampler that another one mixes in."""
     if base is not None and not isinstance(base, StaticSampler):
         raise TypeError(

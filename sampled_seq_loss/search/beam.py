@@ -1,11 +1,11 @@
 """The hypotheses of a search, W for each row of the batch, and how they grow."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import size_of
-from sampled_seq_loss.sampling.mixing import EMPTY
+from sampled_seq_loss.base.tensors import EMPTY, size_of
+from sampled_seq_loss.base.types import Size
 
 
 class Beam(NamedTuple):
@@ -18,13 +18,13 @@ class Beam(NamedTuple):
     done: tf.Tensor  # [N]
 
     @classmethod
-    def start(cls, ids: tf.Tensor, width: int, max_length: Any) -> "Beam":
+    def start(cls, ids: tf.Tensor, width: int, max_length: Size) -> "Beam":
         """One hypothesis for each row, from `[N]` start ids."""
         is_spare = tf.range(size_of(ids, 0)) % width > 0
         history = tf.pad(ids[:, None], [[0, 0], [0, max_length]], constant_values=EMPTY)
         return cls(history, ids, tf.zeros_like(ids), _log_of(~is_spare), is_spare)
 
-    def repeats(self, size: int, time: Any) -> tf.Tensor:
+    def repeats(self, size: int, time: Size) -> tf.Tensor:
         """`[N, 1 + T]`: the ids that would repeat an n-gram of `size` at step `time`, or EMPTY."""
         ids = earlier = self.history
         for _ in range(size - 1):
@@ -33,7 +33,7 @@ class Beam(NamedTuple):
         return ids
 
     def extend(
-        self, ids: tf.Tensor, log_probs: tf.Tensor, time: Any, end_id: int | None, penalty: float
+        self, ids: tf.Tensor, log_probs: tf.Tensor, time: Size, end_id: int | None, penalty: float
     ) -> tuple["Beam", tf.Tensor]:
         """Each row's best W, given `[N, W]` next ids, best first; and the `[N]` that they continue.
 

@@ -1,61 +1,82 @@
 """Greedy decoding, sampling and beam search, in one loop."""
 
+import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import (
-    as_tensor,
-    as_whole_numbers,
-    is_integer,
-    is_number,
-    poison,
-    refuse,
-    require_bool,
-    require_number,
-    require_size,
-    reworded,
-    size_of,
-)
+from sampled_seq_loss.base.checks import require_int
+from sampled_seq_loss.base.guards import fail_if, nan_where
 from sampled_seq_loss.base.seeds import next_seed, other_seed
+from sampled_seq_loss.base.tensors import EMPTY, size_of
 from sampled_seq_loss.base.tracing import without_autograph
-from sampled_seq_loss.batch.packing import read_hidden
-from sampled_seq_loss.projection.logits import read_scoring
-from sampled_seq_loss.projection.table import read_table
-from sampled_seq_loss.sampling.mixing import EMPTY
-from sampled_seq_loss.search import top_classes as _search
+from sampled_seq_loss.base.types import (
+    RaggedLike,
+    ScalarLike,
+    SeedLike,
+    Similarity,
+    Size,
+    TableLike,
+    TensorLike,
+)
+from sampled_seq_loss.projection.inputs import OutputLayer, read_projection
 from sampled_seq_loss.search.beam import Beam, penalised
-from sampled_seq_loss.search.choices import read_choices
-from sampled_seq_loss.search.decoder_state import Carrier, read_state, take_rows
+from sampled_seq_loss.search.choices import Choices, Restriction, read_choices
+from sampled_seq_loss.search.picking import Picks, best, drawn
+from sampled_seq_loss.search.search_options import SearchOptions, read_max_length, read_start_ids
+from sampled_seq_loss.search.stepping import (
+    STEP_NAMES,
+    LoopState,
+    State,
+    Step,
+    call_step,
+    read_state,
+    take_rows,
+)
 
-_MAX_LENGTH, _MAX_WIDTH, _MAX_NGRAM = 100_000, 4096, 100
-_WORDING = {"`hidden`": "the `hidden` that `step` returns"}
 # A draw takes a seed for each block, and no step has this many blocks.
 _SEEDS_PER_STEP = 2**24
 
 
 class Decoded(NamedTuple):
-    """The best hypothesis of each row, and then all W of them, best first."""
+    """The result of `decode`. Read it by name, since later versions may add fields.
 
-    ids: tf.Tensor  # [B, T]
-    lengths: tf.Tensor  # [B]
-    scores: tf.Tensor  # [B]
-    beam_ids: tf.Tensor  # [B, W, T]
-    beam_lengths: tf.Tensor  # [B, W]
-    beam_scores: tf.Tensor  # [B, W]
+    Where a row has fewer than W hypotheses, the rest have length 0 and a score of minus infinity.
+
+    Attributes:
+        ids: `[B, T]`, each row's best sequence, filled up with -1.
+        lengths: `[B]`, its number of ids, counting `end_id`.
+        scores: `[B]`, its log-probability after the length penalty, without a gradient.
+        beam_ids: `[B, W, T]`, all hypotheses, best first.
+        beam_lengths: `[B, W]`, their lengths.
+        beam_scores: `[B, W]`, their scores.
+
+    Examples:
+        >>> def step(ids, state):
+        ...     return tf.ones([len(ids), 1]), state
+        >>> result = decode(step, [0], None, [[1.0], [3.0], [2.0]], max_length=1, beam_width=2)
+        >>> result.ids.numpy().tolist(), result.beam_ids.numpy().tolist()
+        ([[1]], [[[1], [2]]])
+    """
+
+    ids: tf.Tensor
+    lengths: tf.Tensor
+    scores: tf.Tensor
+    beam_ids: tf.Tensor
+    beam_lengths: tf.Tensor
+    beam_scores: tf.Tensor
 
 
 @without_autograph
 def decode(
-    step: Callable[[tf.Tensor, Any], tuple[Any, Any]],
-    start_ids: Any,
-    state: Any,
-    embeddings: Any,
-    bias: Any = None,
+    step: Step[State],
+    start_ids: TensorLike,
+    state: State,
+    embeddings: TableLike,
+    bias: TableLike | None = None,
     *,
-    max_length: Any,
+    max_length: Size,
     end_id: int | None = None,
     no_repeat: bool = False,
     no_repeat_ngram: int | None = None,
@@ -63,12 +84,12 @@ def decode(
     length_penalty: float = 0.0,
     sample: bool = False,
     top_k: int | None = None,
-    seed: Any = None,
-    exclude: Any = None,
-    shortlist: Any = None,
+    seed: SeedLike | None = None,
+    exclude: RaggedLike | None = None,
+    shortlist: RaggedLike | None = None,
     num_frequent: int = 0,
-    similarity: str = "dot",
-    temperature: Any = 1.0,
+    similarity: Similarity = "dot",
+    temperature: ScalarLike = 1.0,
 ) -> Decoded:
     """Generates a sequence for each start id: greedily, by sampling, or by beam search.
 
@@ -83,8 +104,9 @@ def decode(
             more.
         state: The first state: any nested structure of tensors and None. For beam search, each
             tensor is a scalar or has the batch on its first axis.
-        embeddings: `[V, H]`, as for the losses.
-        bias: `[V]`, or None.
+        embeddings: The `[V, H]` table: a tensor, a variable, or a list of consecutive blocks of
+            its rows.
+        bias: `[V]` in the same forms, or None.
         max_length: T, the most ids in a sequence. An int or a scalar tensor.
         end_id: The id that ends a sequence. It is on every shortlist, and is never a repeat.
         no_repeat: No id comes twice in a sequence, the start id included.
@@ -93,174 +115,150 @@ def decode(
         length_penalty: A score is the log-probability over `((5 + length) / 6) ** length_penalty`.
         sample: Draw each id, in place of taking the best.
         top_k: With `sample`, draw among this many of the best.
-        seed: With `sample`, as for `sampled_softmax_loss`.
-        exclude: `[K]` or `[B, K]` ids never to pick, ragged or filled up with -1.
-        shortlist: `[K]`, `[B, K]` or `[B, J, K]` ids to choose from, in the same forms.
+        seed: With `sample`, None or an int gives new draws at every call. A
+            `keras.random.SeedGenerator` makes them reproducible under XLA too, and a `[2]` integer
+            tensor makes the call a pure function.
+        exclude: Ids never to pick: `[K]` for the batch or `[B, K]` for each row, ragged or filled
+            up with -1.
+        shortlist: `[K]`, `[B, K]` or `[B, J, K]` ids to choose from, ragged or filled up with -1.
         num_frequent: The ids below this are on every shortlist, at less cost than listing them.
-        similarity: `"dot"` or `"cosine"`.
+        similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
         temperature: A positive number or scalar tensor that divides the logits.
 
     Returns:
-        A named tuple, to be read by name, since later versions may add fields.
-        `ids` is `[B, T]`, filled up with -1; `lengths` is `[B]`, and counts
-        `end_id`; `scores` is `[B]`, without a gradient. `beam_ids`, `beam_lengths` and
-        `beam_scores` have a second axis with all W hypotheses, best first. Where there are fewer,
-        the rest have length 0 and a score of minus infinity.
+        The ids, lengths and scores of each row's best sequence, and of all W hypotheses.
 
-    >>> table = tf.constant([[1.0], [2.0], [3.0]])
-    >>> result = decode(lambda ids, state: (tf.ones([1, 1]), state), [1], None, table,
-    ...                 max_length=4, no_repeat=True)
-    >>> result.ids.numpy().tolist(), result.lengths.numpy().tolist()
-    ([[2, 0, -1, -1]], [2])
+    Examples:
+        >>> table = tf.constant([[1.0], [2.0], [3.0]])
+        >>> result = decode(lambda ids, state: (tf.ones([1, 1]), state), [1], None, table,
+        ...                 max_length=4, no_repeat=True)
+        >>> result.ids.numpy().tolist(), result.lengths.numpy().tolist()
+        ([[2, 0, -1, -1]], [2])
 
     References: Jean et al. 2015, "On Using Very Large Target Vocabulary for Neural Machine
     Translation"; Wu et al. 2016, "Google's Neural Machine Translation System".
     """
-    _check_search(beam_width, length_penalty, sample, top_k)
-    ngram, width = _read_ngram(no_repeat, no_repeat_ngram), int(beam_width)
-    start_ids, bad = _read_start(start_ids)
-    max_length, bad_length = _read_max_length(max_length)
-    batch_size, state = size_of(start_ids, 0), read_state(state)
-    rows = tf.range(batch_size * width) // width
-    beam = Beam.start(tf.gather(start_ids, rows), width, max_length)
-    before = take_rows(state, rows, batch_size) if width > 1 else state
+    options = SearchOptions(beam_width, length_penalty, sample, top_k, no_repeat, no_repeat_ngram)
+    restriction = Restriction(exclude, shortlist, num_frequent)
+    first_ids, bad_start = read_start_ids(start_ids)
+    max_length, bad_length = read_max_length(max_length)
+    rows = _Rows(size_of(first_ids, 0), options.width)
+    beam = Beam.start(tf.gather(first_ids, rows.of_hypotheses()), rows.width, max_length)
+    before = rows.spread(read_state(state))
 
     # The first step is outside the loop: it may create variables, and shows how the state changes.
-    hidden, state = _call(step, beam.last, before, batch_size, width)
-    with reworded(_WORDING):
-        table = read_table(embeddings, bias, hidden)
+    hidden, after = call_step(step, beam.last, before, rows.batch_size, rows.width)
+    layer = OutputLayer(embeddings, bias, similarity, temperature)
+    projection = read_projection(layer, hidden, STEP_NAMES)
     if end_id is not None:
-        _require_int("end_id", end_id, 0, table.vocab_size - 1)
-        end_id = int(end_id)
-    scoring = read_scoring(hidden.dtype, table.dtype, similarity, temperature)
-    lists = {"exclude": exclude, "shortlist": shortlist, "num_frequent": num_frequent}
-    choices = read_choices(table, scoring, hidden, always=end_id, **lists)
+        end_id = require_int("end_id", end_id, 0, projection.table.vocab_size - 1)
+    choices = read_choices(projection, hidden, restriction, always=end_id)
     first_seed = next_seed(seed) if sample else None
-    top_k = top_k and min(int(top_k), table.vocab_size)
+    search = _Search(step, options, choices, rows, max_length, end_id, first_seed)
 
-    def advance(time: Any, beam: Beam, bad: Any, hidden: Any, state: Any) -> tuple[Any, ...]:
-        banned = beam.repeats(ngram, time) if ngram else None
-        if banned is not None and end_id is not None:
-            banned = tf.where(banned == end_id, EMPTY, banned)
-        if sample:
-            seed = other_seed(first_seed, tf.cast(time, tf.int64) * _SEEDS_PER_STEP)
-            found = _search.drawn(choices, hidden, banned, top_k, seed)
-        else:
-            found = _search.best(choices, hidden, banned, width, with_total=True)
-        broken = refuse(
-            ~tf.math.is_finite(found.log_total) & ~beam.done,
+    start = _Progress(tf.constant(0), beam, bad_start | bad_length | choices.bad)
+    return search.result(search.run(start, hidden, before, after))
+
+
+class _Rows(NamedTuple):
+    """How the N = B * W hypotheses belong to the rows of the batch: those of a row are adjacent."""
+
+    batch_size: Size
+    width: int
+
+    def of_hypotheses(self) -> tf.Tensor:
+        return tf.range(self.batch_size * self.width) // self.width
+
+    def spread(self, state: State) -> State:
+        """Each hypothesis's copy of its row's state."""
+        return take_rows(state, self.of_hypotheses(), self.batch_size) if self.width > 1 else state
+
+    def follow(self, state: State, parents: tf.Tensor) -> State:
+        """Each hypothesis's copy of the state of the one that it continues."""
+        return take_rows(state, parents, self.batch_size * self.width) if self.width > 1 else state
+
+
+class _Progress(NamedTuple):
+    """The loop's variables, beside the caller's state."""
+
+    time: tf.Tensor
+    beam: Beam
+    bad: tf.Tensor  # [B], the rows that have met invalid input
+
+
+@dataclasses.dataclass(frozen=True)
+class _Search(Generic[State]):
+    """What stays the same from step to step."""
+
+    step: Step[State]
+    options: SearchOptions
+    choices: Choices
+    rows: _Rows
+    max_length: Size
+    end_id: int | None
+    seed: tf.Tensor | None  # None unless the ids are drawn.
+
+    def run(self, start: _Progress, hidden: tf.Tensor, before: State, after: State) -> _Progress:
+        """The whole search, given the first step's hidden states and the states around it."""
+        carried = LoopState(before, after)
+
+        def goes_on(progress: _Progress, _: list[tf.Tensor]) -> tf.Tensor:
+            return (progress.time < self.max_length) & ~tf.reduce_all(progress.beam.done)
+
+        def body(progress: _Progress, state: list[tf.Tensor]) -> tuple[_Progress, list[tf.Tensor]]:
+            outputs = call_step(self.step, progress.beam.last, carried.restore(state), *self.rows)
+            progress, following = self._advance(progress, *outputs)
+            return progress, carried.flatten(following)
+
+        progress, state = self._advance(start, hidden, after)
+        shapes = tf.nest.map_structure(lambda x: x.shape, progress), carried.shapes
+        values = progress, carried.flatten(state)
+        return tf.while_loop(goes_on, body, values, shapes, parallel_iterations=1)[0]
+
+    def result(self, progress: _Progress) -> Decoded:
+        """The hypotheses by row. A row with invalid input has no ids, and NaN for scores."""
+        beam, bad, shape = progress.beam, progress.bad, list(self.rows)
+        log_probs = tf.stop_gradient(beam.log_probs)  # A tape must not reach the loop.
+        is_empty = tf.equal(log_probs, -math.inf) | tf.gather(bad, self.rows.of_hypotheses())
+        scores = penalised(log_probs, beam.lengths, self.options.length_penalty)
+        scores = tf.cast(scores, self.choices.projection.scorer.dtype)
+        ids = tf.where(is_empty[:, None], EMPTY, beam.history[:, 1:])
+        ids = tf.reshape(ids, [*shape, self.max_length])
+        lengths = tf.reshape(tf.where(is_empty, 0, beam.lengths), shape)
+        scores = nan_where(tf.reshape(scores, shape), bad[:, None])
+        return Decoded(ids[:, 0], lengths[:, 0], scores[:, 0], ids, lengths, scores)
+
+    def _advance(
+        self, progress: _Progress, hidden: tf.Tensor, state: State
+    ) -> tuple[_Progress, State]:
+        """Adds one id to each hypothesis."""
+        time, beam, bad = progress
+        picks = self._pick(time, beam, hidden)
+        log_total = picks.total.result()
+        broken = fail_if(
+            ~tf.math.is_finite(log_total) & ~beam.done,
             "The `hidden` that `step` returns, `embeddings` and `bias` must give finite logits. "
             "Received: a NaN or an infinity for row {row}, step {step}.",
-            row=rows,
+            row=self.rows.of_hypotheses(),
             step=time,
         )
-        log_probs = tf.cast(found.logits - found.log_total[:, None], tf.float64)
-        ids = tf.where(broken[:, None], EMPTY, found.ids)
-        beam, parents = beam.extend(ids, log_probs, time, end_id, length_penalty)
-        bad = tf.ensure_shape(bad | tf.reduce_any(tf.reshape(broken, [-1, width]), 1), bad.shape)
-        state = take_rows(state, parents, batch_size * width) if width > 1 else state
-        return beam, bad, state
+        log_probs = tf.cast(picks.logits - log_total[:, None], tf.float64)
+        ids = tf.where(broken[:, None], EMPTY, picks.ids)
+        beam, parents = beam.extend(ids, log_probs, time, self.end_id, self.options.length_penalty)
+        broken_rows = tf.reduce_any(tf.reshape(broken, [-1, self.rows.width]), 1)
+        bad = tf.ensure_shape(bad | broken_rows, bad.shape)
+        return _Progress(time + 1, beam, bad), self.rows.follow(state, parents)
 
-    def goes_on(time: tf.Tensor, beam: Beam, *_: Any) -> tf.Tensor:
-        return (time < max_length) & ~tf.reduce_all(beam.done)
-
-    def body(time: tf.Tensor, beam: Beam, bad: tf.Tensor, tensors: Any) -> tuple[Any, ...]:
-        outputs = _call(step, beam.last, carrier.restore(tensors), batch_size, width)
-        beam, bad, state = advance(time, beam, bad, *outputs)
-        return time + 1, beam, bad, carrier.flatten(state)
-
-    carrier = Carrier(before, state)
-    beam, bad, state = advance(tf.constant(0), beam, bad | bad_length | choices.bad, hidden, state)
-    start = tf.constant(1), beam, bad, carrier.flatten(state)
-    shapes = (*tf.nest.map_structure(lambda x: x.shape, start[:3]), carrier.shapes)
-    _, beam, bad, _ = tf.while_loop(goes_on, body, start, shapes, parallel_iterations=1)
-
-    log_probs = tf.stop_gradient(beam.log_probs)  # A tape must not reach the loop.
-    is_empty = (log_probs == -math.inf) | tf.gather(bad, rows)
-    scores = tf.cast(penalised(log_probs, beam.lengths, length_penalty), choices.dtype)
-    shape = [batch_size, width]
-    ids, lengths, scores = (
-        tf.reshape(tf.where(is_empty[:, None], EMPTY, beam.history[:, 1:]), [*shape, max_length]),
-        tf.reshape(tf.where(is_empty, 0, beam.lengths), shape),
-        poison(tf.reshape(scores, shape), bad[:, None]),
-    )
-    return Decoded(ids[:, 0], lengths[:, 0], scores[:, 0], ids, lengths, scores)
-
-
-def _call(step: Any, ids: tf.Tensor, state: Any, batch_size: Any, width: int) -> tuple[Any, Any]:
-    """The `[B, W, H]` states of one step, and the new state."""
-    if not callable(step):
-        raise TypeError(f"`step` must be a function of (ids, state). Received: {step!r}.")
-    result = step(ids, state)
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        found = (
-            f"{len(result)} items" if isinstance(result, tuple | list) else type(result).__name__
-        )
-        raise TypeError(f"`step` must return (hidden, state). Received: {found}.")
-    with reworded(_WORDING):
-        hidden = read_hidden(as_tensor("hidden", result[0]))[0]
-    rule, size = "The `hidden` that `step` returns must be [N, H]", batch_size * width
-    if hidden.shape.rank == 3:
-        if hidden.shape[1] != 1:
-            raise ValueError(f"{rule}, for the last step alone. Received: shape {hidden.shape}.")
-        hidden = hidden[:, 0]
-    message = rule + ", with a row for each of its {size} ids. Received: {actual} rows."
-    if width > 1:
-        message += " Give what is not in `state` the beam's rows with tf.repeat(x, beam_width, 0)."
-    with tf.control_dependencies([require_size(size_of(hidden, 0), [size], message, size=size)]):
-        return tf.reshape(hidden, [batch_size, width, size_of(hidden, 1)]), read_state(result[1])
-
-
-def _check_search(beam_width: Any, length_penalty: Any, sample: Any, top_k: Any) -> None:
-    _require_int("beam_width", beam_width, 1, _MAX_WIDTH)
-    require_number("length_penalty", length_penalty, "from -10 to 10", lambda x: abs(x) <= 10)
-    require_bool("sample", sample)
-    if sample and beam_width > 1:
-        raise ValueError(
-            f"With sample=True, `beam_width` must be 1. Received: {beam_width}. For several "
-            "samples, repeat the rows."
-        )
-    if top_k is not None:
-        _require_int("top_k", top_k, 1, tf.int32.max)
-        if not sample:
-            raise ValueError(f"`top_k` needs sample=True. Received: top_k={top_k} without it.")
-
-
-def _read_ngram(no_repeat: Any, no_repeat_ngram: Any) -> int:
-    """The length of the shortest run that must not repeat, or 0."""
-    require_bool("no_repeat", no_repeat)
-    if no_repeat_ngram is not None:
-        _require_int("no_repeat_ngram", no_repeat_ngram, 1, _MAX_NGRAM)
-        if no_repeat:
-            raise ValueError("Pass either `no_repeat` or `no_repeat_ngram`. Received: both.")
-    return 1 if no_repeat else int(no_repeat_ngram or 0)
-
-
-def _read_start(start_ids: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    given = as_tensor("start_ids", start_ids)
-    if given.shape.rank != 1:
-        raise ValueError(
-            f"`start_ids` must be [B]. Received: shape {given.shape}. To continue a prompt, pass "
-            "its last id, with the state from the ids before it."
-        )
-    ids, invalid = as_whole_numbers("start_ids", given, tf.constant(tf.int32.max))
-    message = "`start_ids` must be whole numbers, 0 or more. Received: {id} at row {row}."
-    return ids, refuse(invalid, message, id=given)
-
-
-def _read_max_length(max_length: Any) -> tuple[Any, Any]:
-    if max_length is None or is_number(max_length):
-        _require_int("max_length", max_length, 1, _MAX_LENGTH)
-        return int(max_length), False
-    given = as_tensor("max_length", max_length)
-    rule = f"`max_length` must be an int or a scalar integer tensor, from 1 to {_MAX_LENGTH}."
-    if given.shape.rank or not given.dtype.is_integer:
-        raise ValueError(f"{rule} Received: {given.dtype.name} of shape {given.shape}.")
-    wide = tf.cast(given, tf.int64)
-    bad = refuse((wide < 1) | (wide > _MAX_LENGTH), rule + " Received: {value}.", value=wide)
-    return tf.cast(tf.clip_by_value(wide, 1, _MAX_LENGTH), tf.int32), bad
-
-
-def _require_int(name: str, value: Any, least: int, most: int) -> None:
-    if not is_integer(value) or not least <= value <= most:
-        raise ValueError(f"`{name}` must be an int from {least} to {most}. Received: {value!r}.")
+    def _pick(self, time: tf.Tensor, beam: Beam, hidden: tf.Tensor) -> Picks:
+        """Each hypothesis's W best next ids, or one drawn id."""
+        choices, top_k = self.choices, self.options.top_k
+        if self.options.ngram:
+            banned = beam.repeats(self.options.ngram, time)
+            if self.end_id is not None:
+                banned = tf.where(tf.equal(banned, self.end_id), EMPTY, banned)
+            choices = choices.without(banned)
+        if self.seed is None:
+            return best(choices, hidden, self.rows.width, with_total=True)
+        seed = other_seed(self.seed, tf.cast(time, tf.int64) * _SEEDS_PER_STEP)
+        k = None if top_k is None else min(int(top_k), choices.projection.table.vocab_size)
+        return drawn(choices, hidden, k, seed)

@@ -7,13 +7,11 @@ import sys
 
 import pytest
 
-from tests.support import slow
-
 ROOT = pathlib.Path(__file__).parents[2]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's socket counters")
-@pytest.mark.parametrize("program", [slow("workers"), "servers"])
+@pytest.mark.parametrize("program", ["workers", "servers"])
 def test_the_update_is_that_of_one_device_and_only_rows_travel(program):
     result = subprocess.run(
         [sys.executable, ROOT / "tests/cluster_tasks.py", program],

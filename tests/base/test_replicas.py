@@ -20,7 +20,7 @@ from tests.small_models import (
     table_sized_ops,
     weights_of,
 )
-from tests.support import assert_all_close, mirrored, slow
+from tests.support import assert_all_close, mirrored
 
 X, Y = make_data(lengths=(1, 9))
 
@@ -77,7 +77,7 @@ def test_a_custom_loop_makes_the_update_of_one_large_batch():
     "make_optimizer",
     [
         lambda: keras.optimizers.Adam(0.1),
-        slow(lambda: keras.optimizers.Adagrad(0.1, 1e-3, clipnorm=0.1)),
+        lambda: keras.optimizers.Adagrad(0.1, 1e-3, clipnorm=0.1),
         lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0, global_clipnorm=0.1)),
     ],
     ids=["Adam", "clipnorm", "loss scaling"],

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 import sampled_seq_loss as ssl
 from tests import reference
-from tests.support import LOSSES, MODES, assert_all_close, loss_and_gradients, make_batch, run, slow
+from tests.support import LOSSES, MODES, assert_all_close, loss_and_gradients, make_batch, run
 
 full = ssl.full_softmax_loss
 
@@ -111,7 +111,7 @@ def test_a_keras_mask_marks_padding(mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", ["full", "sequence", slow("timestep"), slow("token")])
+@pytest.mark.parametrize("name", ["full", "sequence", "timestep", "token"])
 @pytest.mark.parametrize("longer", ["labels", "hidden"])
 def test_time_axes_may_differ_by_padding(mode, name, longer):
     batch = make_batch(lengths=(29, 3))

@@ -172,7 +172,6 @@ def test_the_check_changes_no_update_and_is_saved(tmp_path):
         model.train_on_batch(X, Y)
 
 
-@pytest.mark.slow
 def test_one_replica_stops_all():
     with mirrored().scope():
         plain = small_models.make_model(

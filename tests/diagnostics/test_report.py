@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from tests.support import SEED, loss_and_gradients, make_batch, slow
+from tests.support import SEED, loss_and_gradients, make_batch
 
 
 def cosine(one, other):
@@ -45,7 +45,7 @@ def warns(labels, vocab_size, **options):
     return "UnigramSampler" in ssl.sampling_report(*inputs, num_sampled=8, **options).advice[0]
 
 
-@pytest.mark.parametrize("size", [100, slow(2000)])
+@pytest.mark.parametrize("size", [100, 2000])
 @pytest.mark.parametrize("exponent", [0.8, 1.0, 1.3])
 def test_it_tells_unsorted_ids_from_sorted_ones(size, exponent):
     rng, masses = np.random.default_rng(0), np.arange(1, 40001) ** -exponent

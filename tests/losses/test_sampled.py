@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import sampled_seq_loss as ssl
 from tests import reference
-from tests.support import LOSSES, MODES, assert_all_close, loss_and_gradients, make_batch, run, slow
+from tests.support import LOSSES, MODES, assert_all_close, loss_and_gradients, make_batch, run
 
 
 @pytest.mark.parametrize("num_sampled", [4, 5])
@@ -50,7 +50,7 @@ def test_training_may_be_a_tensor(mode, name):
 @pytest.mark.parametrize("name", ["full", "batch", "sequence"])
 @pytest.mark.parametrize(
     ("dtype", "table_dtype"),
-    [("float16", "float16"), ("bfloat16", "bfloat16"), slow("float16", "float32")],
+    [("float16", "float16"), ("bfloat16", "bfloat16"), ("float16", "float32")],
 )
 def test_half_precision_is_close_to_float64_and_sums_in_float32(mode, name, dtype, table_dtype):
     batch = make_batch(vocab_size=3000, hidden_size=8)

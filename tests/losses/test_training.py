@@ -6,7 +6,6 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from tests.support import slow
 
 CONTEXTS, VOCAB_SIZE, STEPS = 4, 100, 1500
 ZIPF = 1 / np.arange(1, VOCAB_SIZE + 1)
@@ -48,11 +47,11 @@ def divergence(truth, learned):
     ("sampler", "negatives"),
     [
         (ssl.LogUniformSampler(), "batch"),
-        slow(ssl.UniformSampler(), "batch"),
+        (ssl.UniformSampler(), "batch"),
         (ssl.UnigramSampler(TRUTH.sum(0)), "batch"),
         (ssl.LogUniformSampler(), "sequence"),
-        slow(ssl.UniformSampler(), "timestep"),
-        slow(ssl.UnigramSampler(TRUTH.sum(0)), "token"),
+        (ssl.UniformSampler(), "timestep"),
+        (ssl.UnigramSampler(TRUTH.sum(0)), "token"),
     ],
 )
 def test_each_sampler_recovers_the_distribution(sampler, negatives):

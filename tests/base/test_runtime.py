@@ -3,8 +3,12 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from sampled_seq_loss.base.indexing import count_below
+from sampled_seq_loss.base.runtime import current_runtime
 from tests.support import MODES, run
+
+
+def count_below(ascending, values):
+    return current_runtime().count_below(ascending, values)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -1,0 +1,98 @@
+"""The two ways in which the library runs, and the ops that differ between them.
+
+In plain TensorFlow a size may depend on the data. Under XLA every size is static. An entry point
+asks `current_runtime()` once and hands the answer down. That also keeps a gradient right when a
+tape traces it later, outside the compiled function.
+"""
+
+import tensorflow as tf
+
+from sampled_seq_loss.base.indexing import starts_run
+from sampled_seq_loss.base.private_apis import in_xla
+from sampled_seq_loss.base.tensors import size_of
+
+
+class Runtime:
+    """Plain TensorFlow, eager or traced."""
+
+    compiled = False
+
+    def distinct(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The distinct `ids` in the order of first appearance, and where each id is among them."""
+        unique, positions = tf.unique(ids)
+        return unique, positions
+
+    def without_spares(self, unique: tf.Tensor, size: int) -> tf.Tensor:
+        """The ids from `distinct`, for a scatter into `size` rows."""
+        return unique
+
+    def count_below(self, ascending: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        """For each of `values`, how many entries of the non-empty `ascending` are smaller."""
+        counts = tf.searchsorted(ascending, tf.reshape(values, [-1]))
+        return tf.reshape(counts, tf.shape(values))
+
+    def add_at(self, values: tf.Tensor, places: tf.Tensor, updates: tf.Tensor) -> tf.Tensor:
+        """`tf.tensor_scatter_nd_add`, without its copy of `values`."""
+        return tf.raw_ops.ScatterNdNonAliasingAdd(input=values, indices=places, updates=updates)
+
+    def column_sums(self, matrix: tf.Tensor) -> tf.Tensor:
+        """`tf.reduce_sum(matrix, 0)`, whose kernel for the CPU takes twice a product's time."""
+        return tf.matmul(tf.ones([1, tf.shape(matrix)[0]], matrix.dtype), matrix)[0]
+
+    def allow_shared_reads(self, table: tf.Variable | tf.Tensor) -> None:
+        """Call this after an access to a variable's rows, for the sake of Keras's `Embedding`.
+
+        That layer reads its whole table, which costs nothing while TensorFlow shares the memory.
+        It copies instead after any access by rows, until this undoes it; and also during an access
+        that meets such a reader, so ours wait for the forward pass.
+        """
+        is_local = not isinstance(table, tf.distribute.DistributedValues)
+        if isinstance(table, tf.Variable) and is_local and hasattr(table, "handle"):
+            tf.raw_ops.DisableCopyOnRead(resource=table.handle)
+
+
+class _Xla(Runtime):
+    """Inside a function that XLA compiles."""
+
+    compiled = True
+
+    def distinct(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """They ascend, and keep the size of `ids`.
+
+        The spare entries repeat the smallest id, and no position points to them.
+        """
+        order = tf.argsort(ids)
+        ascending = tf.gather(ids, order)
+        ranks = tf.cumsum(tf.cast(starts_run(ascending), tf.int32)) - 1
+        unique = tf.math.unsorted_segment_max(ascending, ranks, tf.size(ids))
+        positions = tf.scatter_nd(order[:, None], ranks, tf.shape(ids))
+        return tf.maximum(unique, ascending[:1]), positions
+
+    def without_spares(self, unique: tf.Tensor, size: int) -> tf.Tensor:
+        """XLA skips the ids that are out of range."""
+        is_spare = tf.equal(unique, unique[:1]) & (tf.range(tf.size(unique)) > 0)
+        return tf.where(is_spare, tf.cast(size, unique.dtype), unique)
+
+    def count_below(self, ascending: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        """XLA turns `tf.searchsorted` into a comparison of every pair, so this bisects."""
+        size = size_of(ascending, 0)
+        counts = tf.zeros_like(values, tf.int32)
+        for bit in reversed(range(size.bit_length() if isinstance(size, int) else 31)):
+            further = counts + (1 << bit)
+            below = tf.gather(ascending, tf.minimum(further, size) - 1) < values
+            counts = tf.where(below & (further <= size), further, counts)
+        return counts
+
+    def add_at(self, values: tf.Tensor, places: tf.Tensor, updates: tf.Tensor) -> tf.Tensor:
+        return tf.tensor_scatter_nd_add(values, places, updates)
+
+    def column_sums(self, matrix: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(matrix, 0)
+
+    def allow_shared_reads(self, table: tf.Variable | tf.Tensor) -> None:
+        """XLA manages the memory itself."""
+
+
+def current_runtime() -> Runtime:
+    """The runtime of the code that is running, or being traced."""
+    return _Xla() if in_xla() else Runtime()

@@ -1,0 +1,36 @@
+"""Warnings for bodies that train without an error, and not as their author meant."""
+
+import warnings
+
+import keras
+
+from sampled_seq_loss.base.private_apis import keras_mask
+from sampled_seq_loss.base.types import DenseOrRagged, Nested
+from sampled_seq_loss.batch.sequences import is_ragged
+from sampled_seq_loss.models.model_inputs import embeddings_of
+
+
+def warn_of_lost_mask(body: keras.Layer, hidden: DenseOrRagged) -> None:
+    """For labels whose padding nothing else marks."""
+    unmarked = len(hidden.shape) == 3 and keras_mask(hidden) is None and not is_ragged(hidden)
+    if unmarked and any(layer.mask_zero for layer in embeddings_of(body)):
+        warnings.warn(
+            "The body has an Embedding with mask_zero=True, but no mask reaches its output, so "
+            "padding in `y` counts in the loss. Give the head ignore_class=0; or, if `y` has no "
+            "padding, ignore_class=-1.",
+            stacklevel=2,
+        )
+
+
+def warn_of_lost_time_axis(x: Nested, y: DenseOrRagged, hidden: DenseOrRagged) -> None:
+    """For labels as long as the input, with one state for each sequence."""
+    if len(hidden.shape) != 2 or len(y.shape) != 2 or y.shape[1] == 1:
+        return
+    shapes = [tuple(part.shape) for part in keras.tree.flatten(x) if part is not None]
+    if any(shape[1:2] == (y.shape[1],) for shape in shapes):
+        warnings.warn(
+            f"The body gives one state a sequence, so each row of `y`, {y.shape}, is read as "
+            "several true classes of that state. For a label at each step, give the recurrent "
+            "layer return_sequences=True.",
+            stacklevel=2,
+        )
