@@ -8,19 +8,20 @@ OLDEST := 'tensorflow==2.16.*' 'keras==3.10.*'
 # What `test-oldest` runs: where the library meets Keras, private APIs, and every way of running.
 OLDEST_TESTS ?= tests/test_conformance.py tests/test_released_files.py tests/base/test_private_apis.py \
 	tests/models/test_model_saving.py tests/models/test_model.py tests/optimizers/test_row_adam.py
+# What `test-quick` runs: every subpackage's numbers and errors, without the costly ways of running.
+QUICK_TESTS ?= sampled_seq_loss
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-all test-oldest lint wheel-check export-check benchmark
+.PHONY: demo test test-quick test-oldest lint docs wheel-check export-check benchmark
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python examples/language_model.py
 
 test: $(VENV)/installed
-	$(VENV)/bin/python $(PYTEST) -m 'not slow'
-
-test-all: $(VENV)/installed $(OLDEST_VENV)/installed
 	$(VENV)/bin/python $(PYTEST)
-	$(OLDEST_VENV)/bin/python $(PYTEST)
+
+test-quick: $(VENV)/installed
+	$(VENV)/bin/python $(PYTEST) $(QUICK_TESTS)
 
 test-oldest: $(OLDEST_VENV)/installed
 	$(OLDEST_VENV)/bin/python $(PYTEST) $(OLDEST_TESTS)
@@ -29,6 +30,10 @@ lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+docs: $(VENV)/installed
+	$(VENV)/bin/mkdocs build --strict
 
 wheel-check: $(VENV)/installed
 	bash .ci/check-install $(VENV)/bin/python

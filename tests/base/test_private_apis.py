@@ -7,13 +7,13 @@ import tensorflow as tf
 from tensorflow.python.distribute.sharded_variable import ShardedVariable
 
 import sampled_seq_loss as ssl
-from sampled_seq_loss.base import private_apis as _internals
+from sampled_seq_loss.base import private_apis
 from tests.support import MODES, make_batch, mirrored, run
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_in_xla_also_in_a_nested_function(mode):
-    nested = tf.function(_internals.in_xla)
+    nested = tf.function(private_apis.in_xla)
     assert bool(run(mode, nested)) == (mode == "xla")
 
 
@@ -27,23 +27,23 @@ def test_a_trace_from_outside_xla_fails_to_compile_and_does_not_abort():
 
 def test_keras_mask():
     hidden = keras.layers.Embedding(3, 2, mask_zero=True)(np.array([[1, 0]]))
-    assert _internals.keras_mask(hidden).numpy().tolist() == [[True, False]]
+    assert private_apis.keras_mask(hidden).numpy().tolist() == [[True, False]]
 
 
 def test_set_keras_mask():
     steps = tf.constant([[[1.0], [5.0]]])
-    _internals.set_keras_mask(steps, tf.constant([[True, False]]))
+    private_apis.set_keras_mask(steps, tf.constant([[True, False]]))
     assert keras.layers.GlobalAveragePooling1D()(steps).numpy().tolist() == [[1.0]]
 
 
 def test_unwrap_variable():
-    assert isinstance(_internals.unwrap_variable(keras.Variable(np.ones(2))), tf.Variable)
+    assert isinstance(private_apis.unwrap_variable(keras.Variable(np.ones(2))), tf.Variable)
 
 
 def test_a_sharded_variable():
     batch = make_batch()
     table = ShardedVariable([tf.Variable(part) for part in np.split(batch.table, 2)])
-    assert len(_internals.shards_of(table)) == 2
+    assert len(private_apis.shards_of(table)) == 2
     expected = ssl.full_softmax_loss(*batch.inputs[:3])
     assert float(ssl.full_softmax_loss(*batch.inputs[:2], table)) == pytest.approx(float(expected))
 
@@ -57,7 +57,7 @@ def test_a_partitioned_variable_in_a_session():
             initializer=tf.zeros_initializer(),
             partitioner=v1.fixed_size_partitioner(3),
         )
-        assert len(_internals.shards_of(table)) == 3
+        assert len(private_apis.shards_of(table)) == 3
         inputs = [[1, 9]], tf.ones([1, 2, 3]), table
         sampler = ssl.UnigramSampler(np.ones(10))
         sampled = ssl.sampled_softmax_loss(*inputs, num_sampled=4, sampler=sampler)
@@ -70,29 +70,73 @@ def test_layers_of_is_depth_first_and_lists_a_shared_layer_once():
     first, shared, last = (keras.layers.Identity() for _ in range(3))
     inner = keras.Sequential([first, shared])
     outer = keras.Sequential([inner, last, shared])
-    assert _internals.layers_of(outer) == [outer, inner, first, shared, last]
+    assert private_apis.layers_of(outer) == [outer, inner, first, shared, last]
 
 
-@pytest.mark.parametrize("name", ["_default_save_signature", "_maybe_symbolic_build"])
+def hooks_of(mixin):
+    return [name for name in vars(mixin) if not name.startswith("__")]
+
+
+@pytest.mark.parametrize("name", hooks_of(private_apis.ModelHooks))
 def test_keras_still_has_the_hooks_that_the_model_replaces(name):
-    assert name in vars(_internals.ModelHooks) and hasattr(keras.Model, name)
+    assert hasattr(keras.Model, name)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "_backend_apply_gradients",
-        "_clip_gradients",
-        "_all_reduce_sum_gradients",
-        "_apply_weight_decay",
-    ],
-)
-def test_keras_still_has_the_hooks_that_the_optimizer_replaces(name):
-    assert name in vars(_internals.OptimizerHooks) and hasattr(keras.optimizers.Adam, name)
+@pytest.mark.parametrize("name", hooks_of(private_apis.OptimizerHooks))
+def test_keras_still_calls_the_hooks_that_row_adam_replaces(name, monkeypatch):
+    assert hasattr(keras.optimizers.Adam, name)
+    hook, calls = getattr(private_apis.OptimizerHooks, name), []
+
+    def counted(*args):
+        calls.append(name)
+        return hook(*args)
+
+    monkeypatch.setattr(private_apis.OptimizerHooks, name, counted)
+    ssl.RowAdam().apply([tf.ones([2])], [tf.Variable([1.0, 2.0])])
+    assert calls == [name]
+
+
+def test_row_adam_overrides_no_private_method_outside_the_hooks():
+    for kind in ssl.RowAdam, ssl.RowLossScaleOptimizer:
+        private = [name for name in hooks_of(kind) if name.startswith("_")]
+        methods = [name for name in private if callable(getattr(kind, name))]
+        assert [name for name in methods if hasattr(keras.optimizers.Adam, name)] == []
+
+
+def test_variable_index_and_weight_decay():
+    variables = [keras.Variable(np.ones(2), name=name) for name in ("kernel", "bias")]
+    optimizer = keras.optimizers.Adam(weight_decay=0.1)
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    optimizer.build(variables)
+    assert [private_apis.variable_index(optimizer, x) for x in variables] == [0, 1]
+    assert [private_apis.has_weight_decay(optimizer, x) for x in variables] == [True, False]
+
+
+def test_set_untracked():
+    layer, other = keras.layers.Identity(), keras.layers.Embedding(3, 2)
+    other.build(None)
+    private_apis.set_untracked(layer, "other", other)
+    assert layer.other is other and layer.weights == []
+
+
+def test_pass_masks_on():
+    embed = keras.layers.Embedding(3, 2, mask_zero=True)
+    recurrent = keras.layers.GRU(2, return_sequences=True)
+    private_apis.pass_masks_on(recurrent)
+    hidden = recurrent(embed(np.array([[1, 0]])))
+    assert private_apis.keras_mask(hidden).numpy().tolist() == [[True, False]]
+
+
+def test_observing_calls_ends_with_its_block():
+    layer, seen = keras.layers.ReLU(), []
+    with private_apis.observing_calls([layer], lambda *pair: seen.append(pair)):
+        layer(tf.constant([-1.0, 2.0]))
+    layer(tf.constant([3.0]))
+    assert [(who, result.numpy().tolist()) for who, result in seen] == [(layer, [0, 2])]
 
 
 def test_in_update():
     with mirrored().scope():
         variable, seen = tf.Variable(0.0), []
-        mirrored().extended.update(variable, lambda _: seen.append(_internals.in_update()))
-        assert seen == [True, True] and not _internals.in_update()
+        mirrored().extended.update(variable, lambda _: seen.append(private_apis.in_update()))
+        assert seen == [True, True] and not private_apis.in_update()

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from sampled_seq_loss.losses import products as _products
+from sampled_seq_loss.losses import products
 from tests import reference
 from tests.support import (
     LOSSES,
@@ -50,8 +50,8 @@ def test_value_and_gradients_match_numpy(mode, negatives, options):
 @pytest.mark.parametrize("mode", ["graph", "xla"])
 @pytest.mark.parametrize("negatives", ["sequence", "timestep"])
 def test_very_unequal_groups_in_several_chunks(mode, negatives, monkeypatch):
-    monkeypatch.setattr(_products, "_CHUNK_NUMBERS", 60)
-    monkeypatch.setattr(_products, "_XLA_CHUNK_NUMBERS", 60)
+    monkeypatch.setattr(products, "_CHUNK_NUMBERS", 60)
+    monkeypatch.setattr(products, "_XLA_CHUNK_NUMBERS", 60)
     batch = make_batch(lengths=(1, 1, 1, 11, 1, 1, 1, 1), hidden_size=2)
     check_against_numpy(mode, batch, make_draw(batch, negatives), negatives=negatives)
 

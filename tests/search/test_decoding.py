@@ -3,8 +3,8 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from sampled_seq_loss.projection import blocks as _blocks
-from sampled_seq_loss.search import choices as _choices
+from sampled_seq_loss.projection import blocks
+from sampled_seq_loss.search import choices
 from tests.support import SEED, run
 
 V, RNG = 4, np.random.default_rng(3)
@@ -117,7 +117,7 @@ def test_it_stops_when_the_ids_run_out():
 
 @pytest.mark.parametrize(("mode", "top_k"), [("eager", None), ("eager", 2), ("xla", None)])
 def test_samples_follow_the_model(mode, top_k, monkeypatch):
-    monkeypatch.setattr(_choices, "_BLOCK", _blocks.BlockSize(1, 3, 3, 1))
+    monkeypatch.setattr(choices, "_BLOCK", blocks.BlockSize(1, 3, 3, 1))
     size, rules = 8000, {"no_repeat": True, "temperature": 3.0}
 
     def sample(starts, first):

@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from sampled_seq_loss.projection import blocks as _blocks
-from sampled_seq_loss.search import choices as _choices
+from sampled_seq_loss.projection import blocks
+from sampled_seq_loss.search import choices
 from tests import reference
 from tests.support import MODES, make_batch, run
 
@@ -20,8 +20,8 @@ EXCLUDE, SHORTLIST = RNG.integers(-1, V, [2, 3, 150])
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    size = _blocks.BlockSize(logits=1, least=70, most=70, multiple=1)
-    for module, name in (_choices, "_BLOCK"), (_blocks, "_IN_CACHE"), (_blocks, "_COMPILED"):
+    size = blocks.BlockSize(logits=1, least=70, most=70, multiple=1)
+    for module, name in (choices, "_BLOCK"), (blocks, "_IN_CACHE"), (blocks, "_COMPILED"):
         monkeypatch.setattr(module, name, size)
 
 
