@@ -156,7 +156,7 @@ def _run_kernel(
     # The kernel wants the blank last, time first, a frame, a row, and a label in every row.
     scores = tf.concat([scores[:, :blank], scores[:, blank + 1 :], scores[:, blank, None]], 1)
     shape = [tf.maximum(frames.num_steps, 1), frames.batch_size + 1, size_of(frames.hidden, 1)]
-    is_empty = tf.pad(count_by_row(targets), [[0, 1]]) == 0
+    is_empty = tf.equal(tf.pad(count_by_row(targets), [[0, 1]]), 0)
     stand_ins = tf.cast(tf.where(is_empty)[:, 0], tf.int32)
     rows = tf.concat([targets.rows, stand_ins], 0)
     ids = targets.labels - tf.cast(targets.labels > blank, tf.int32)

@@ -1,7 +1,7 @@
 """The classes that a search may pick: the table or a shortlist, less the excluded ones."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -68,9 +68,9 @@ def count_queries(hidden: tf.Tensor) -> Size:
 
 
 def read_choices(
-    projection: Projection, hidden: tf.Tensor, restriction: Restriction, always: int | None = None
+    projection: Projection, hidden: tf.Tensor, restriction: Restriction, always: Sequence[int] = ()
 ) -> Choices:
-    """Validates the arguments for `[B, W, H]` states. `always` is an id for every shortlist."""
+    """Validates the arguments for `[B, W, H]` states. `always` has ids for every shortlist."""
     (batch_size, per_row, _), runtime = sizes_of(hidden), projection.runtime
     vocab_size, bad = projection.table.vocab_size, tf.zeros([batch_size], tf.bool)
 
@@ -103,11 +103,16 @@ def _frequent_span(projection: Projection, count: int, dropped: tf.Tensor | None
 
 
 def _listed_span(
-    projection: Projection, sets: IdSets, always: int | None, least: int, dropped: tf.Tensor | None
+    projection: Projection,
+    sets: IdSets,
+    always: Sequence[int],
+    least: int,
+    dropped: tf.Tensor | None,
 ) -> Span:
     """The listed ids from `least` on, ascending and each once. V fills the spare places."""
     vocab_size = projection.table.vocab_size
-    ids = tf.pad(sets.grid(), [[0, 0], [0, 1]], constant_values=EMPTY if always is None else always)
+    # With one spare place, so that the span is never empty.
+    ids = tf.concat([sets.grid(), tf.tile([[*always, EMPTY]], [sets.count, 1])], 1)
     ids = tf.sort(tf.where(ids < least, vocab_size, ids))
     is_copy = tf.equal(ids, tf.pad(ids[:, :-1], [[0, 0], [1, 0]], constant_values=EMPTY))
     is_spare = is_copy | tf.equal(ids, vocab_size)

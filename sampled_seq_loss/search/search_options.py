@@ -1,10 +1,13 @@
 """The arguments of `decode` that steer the search, validated."""
 
 import dataclasses
+from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import (
+    as_scalar,
     as_tensor,
     as_whole_numbers,
     is_number,
@@ -12,10 +15,13 @@ from sampled_seq_loss.base.checks import (
     require_int,
     require_number,
 )
-from sampled_seq_loss.base.guards import fail_if
-from sampled_seq_loss.base.types import Flag, Size, TensorLike
+from sampled_seq_loss.base.guards import fail_if, require_size
+from sampled_seq_loss.base.private_apis import unwrap_variable
+from sampled_seq_loss.base.tensors import EMPTY, size_of
+from sampled_seq_loss.base.types import Flag, ScalarLike, Size, TensorLike
 
 _MAX_LENGTH, _MAX_WIDTH, _MAX_NGRAM = 100_000, 4096, 100
+_MAX_END_IDS, _MAX_PENALTY = 1024, 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +29,7 @@ class SearchOptions:
     """How the next id is chosen, as the caller passed it."""
 
     beam_width: int
-    length_penalty: float
+    min_length: int
     sample: bool
     top_k: int | None
     no_repeat: bool
@@ -31,8 +37,7 @@ class SearchOptions:
 
     def __post_init__(self) -> None:
         require_int("beam_width", self.beam_width, 1, _MAX_WIDTH)
-        penalty = self.length_penalty
-        require_number("length_penalty", penalty, "from -10 to 10", lambda x: abs(x) <= 10)
+        require_int("min_length", self.min_length, 0, _MAX_LENGTH)
         require_bool("sample", self.sample)
         if self.sample and self.beam_width > 1:
             raise ValueError(
@@ -75,14 +80,45 @@ def read_start_ids(start_ids: TensorLike) -> tuple[tf.Tensor, tf.Tensor]:
     return ids, fail_if(invalid, message, id=given)
 
 
-def read_max_length(max_length: Size) -> tuple[Size, Flag]:
-    """T, and a flag for an invalid one."""
+def read_end_ids(end_id: int | Sequence[int] | None, vocab_size: int) -> tuple[int, ...]:
+    """The distinct end ids. In a list, -1 is filling."""
+    if end_id is None:
+        return ()
+    if not isinstance(end_id, list | tuple | np.ndarray):
+        return (require_int("end_id", end_id, 0, vocab_size - 1),)
+    ids = {require_int("end_id", x, EMPTY, vocab_size - 1) for x in np.ravel(end_id).tolist()}
+    if len(ids) > _MAX_END_IDS:
+        raise ValueError(f"`end_id` must list at most {_MAX_END_IDS} ids. Received: {len(ids)}.")
+    return tuple(sorted(ids - {EMPTY}))
+
+
+def read_max_length(
+    max_length: Size | TensorLike, batch_size: Size
+) -> tuple[tf.Tensor, Size, Flag]:
+    """The `[B]` limits; the largest, which is T; and flags for invalid ones."""
     if is_number(max_length) or max_length is None:
-        return require_int("max_length", max_length, 1, _MAX_LENGTH), False
+        longest = require_int("max_length", max_length, 1, _MAX_LENGTH)
+        return tf.fill([batch_size], longest), longest, False
     given = as_tensor("max_length", max_length)
-    rule = f"`max_length` must be an int or a scalar integer tensor, from 1 to {_MAX_LENGTH}."
-    if given.shape.rank or not given.dtype.is_integer:
+    rule = f"`max_length` must be an int, or integers of shape [] or [B], from 1 to {_MAX_LENGTH}."
+    if given.shape.rank > 1 or not given.dtype.is_integer:
         raise ValueError(f"{rule} Received: {given.dtype.name} of shape {given.shape}.")
     wide = tf.cast(given, tf.int64)
     bad = fail_if((wide < 1) | (wide > _MAX_LENGTH), rule + " Received: {value}.", value=wide)
-    return tf.cast(tf.clip_by_value(wide, 1, _MAX_LENGTH), tf.int32), bad
+    if given.shape.rank:
+        message = rule + " Received: {actual} of them for {rows} rows."
+        bad |= require_size(size_of(given, 0), [batch_size], message, rows=batch_size)
+    with tf.control_dependencies([bad]):
+        limits = tf.cast(tf.clip_by_value(wide, 1, _MAX_LENGTH), tf.int32)
+    return tf.broadcast_to(limits, [batch_size]), tf.maximum(tf.reduce_max(limits), 1), bad
+
+
+def read_length_penalty(length_penalty: ScalarLike) -> tuple[tf.Tensor, Flag]:
+    """A float64 scalar, and a flag for an invalid one."""
+    rule = f"from -{_MAX_PENALTY} to {_MAX_PENALTY}"
+    if not tf.is_tensor(unwrap_variable(length_penalty)):
+        require_number("length_penalty", length_penalty, rule, lambda x: abs(x) <= _MAX_PENALTY)
+        return tf.constant(length_penalty, tf.float64), False
+    value = as_scalar("length_penalty", length_penalty, tf.float64)
+    message = f"`length_penalty` must be a finite number {rule}. Received: {{value}}."
+    return value, fail_if(~(tf.abs(value) <= _MAX_PENALTY), message, value=value)

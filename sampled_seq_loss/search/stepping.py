@@ -8,6 +8,7 @@ import tensorflow as tf
 from sampled_seq_loss.base.checks import as_tensor
 from sampled_seq_loss.base.guards import require_size
 from sampled_seq_loss.base.names import ArgumentNames
+from sampled_seq_loss.base.runtime import Runtime
 from sampled_seq_loss.base.tensors import size_of
 from sampled_seq_loss.base.types import Size, TensorLike
 from sampled_seq_loss.batch.states import read_states
@@ -82,10 +83,10 @@ def take_rows(state: State, rows: tf.Tensor, size: Size) -> State:
 class LoopState(Generic[State]):
     """Turns states into loop variables and back, given those before and after the first step."""
 
-    def __init__(self, before: State, after: State) -> None:
-        self._like = after
+    def __init__(self, before: State, after: State, runtime: Runtime) -> None:
+        self._like, self._runtime = after, runtime
         old, new = _tensors(before), _tensors(after)
-        old = old if len(old) == len(new) else new
+        old = old if len(old) == len(new) and not runtime.compiled else new
         # An axis that the step changed, such as that of a cache, may go on growing.
         self.shapes = [
             a.shape.most_specific_compatible_shape(b.shape)
@@ -103,6 +104,13 @@ class LoopState(Generic[State]):
             )
         if tf.executing_eagerly():
             return tensors
+        for tensor, shape in zip(tensors, self.shapes, strict=True):
+            if self._runtime.compiled and not shape.is_compatible_with(tensor.shape):
+                raise ValueError(
+                    "Under XLA each tensor of `state` must keep its shape. Received: one that "
+                    f"grows from {shape} to {tensor.shape}. Pre-allocate it for `max_length` "
+                    "steps, and have `step` write into it."
+                )
         return [tf.ensure_shape(*pair) for pair in zip(tensors, self.shapes, strict=True)]
 
     def restore(self, tensors: list[tf.Tensor]) -> State:

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -24,7 +26,8 @@ def decode(starts=STARTS, first=FIRST, **options):
 def next_log_probs(
     row,
     ids,
-    end_id=None,
+    end_id=(),
+    min_length=0,
     no_repeat=False,
     no_repeat_ngram=None,
     exclude=None,
@@ -37,9 +40,12 @@ def next_log_probs(
         hidden = np.tanh(hidden + INPUTS[last]) * 2
 
     def is_allowed(c):
+        ends = c in np.ravel(end_id)
+        if ends and len(history) < min_length:
+            return False
         runs = [(*history, c)[i : i + n] for i in range(len(history) + 2 - n)] if n else []
-        listed = shortlist is None or c in shortlist[row] or c == end_id
-        fresh = len(set(runs)) == len(runs) or c == end_id
+        listed = shortlist is None or c in shortlist[row] or ends
+        fresh = len(set(runs)) == len(runs) or ends
         return listed and fresh and (exclude is None or c not in exclude[row])
 
     allowed = list(filter(is_allowed, range(V)))
@@ -47,22 +53,30 @@ def next_log_probs(
     return dict(zip(allowed, z - np.logaddexp.reduce(z), strict=True))
 
 
-def search(row, max_length, beam_width=None, length_penalty=0.0, **rules):
-    """The `(score, ids)` of all sequences, best first; or of those that a plain beam keeps."""
-
-    def score(entry):
-        return entry[0] / ((5 + len(entry[1])) / 6) ** length_penalty
-
-    beam = [(0.0, ())]
+def plain_search(options_of, max_length, width, penalty, end_ids):
+    """The `(score, ids)` of the best sequences. It never stops early, and its pool has no limit."""
+    live, pool = [(0.0, ())], []
     for _ in range(max_length):
         grown = []
-        for total, ids in beam:
-            options = (
-                {} if ids[-1:] == (rules.get("end_id"),) else next_log_probs(row, ids, **rules)
-            )
-            grown += [(total + x, (*ids, c)) for c, x in options.items()] or [(total, ids)]
-        beam = sorted(grown, key=score, reverse=True)[:beam_width]
-    return [(score(entry), list(entry[1])) for entry in beam]
+        for total, ids in live:
+            options = options_of(ids)
+            pool += [] if options else [(total, ids)]
+            grown += [(total + x, (*ids, c)) for c, x in options.items()]
+        grown.sort(key=lambda entry: -entry[0])
+        pool += [entry for entry in grown[:width] if entry[1][-1] in end_ids]
+        live = [
+            entry for entry in grown[: 1 if width == 1 else None] if entry[1][-1] not in end_ids
+        ]
+        live = live[:width]
+    scored = [(total / ((5 + len(ids)) / 6) ** penalty, list(ids)) for total, ids in pool + live]
+    return sorted(scored, key=lambda entry: -entry[0])[:width]
+
+
+def search(row, max_length, beam_width=None, length_penalty=0.0, **rules):
+    """The `(score, ids)` of all sequences, best first; or of those that a plain beam keeps."""
+    options_of = functools.partial(next_log_probs, row, **rules)
+    limit, end_ids = np.broadcast_to(max_length, 3)[row], np.ravel(rules.get("end_id", []))
+    return plain_search(options_of, limit, beam_width, length_penalty, end_ids)
 
 
 def check(result, max_length, beam_width, exhaustive=False, **options):
@@ -71,12 +85,24 @@ def check(result, max_length, beam_width, exhaustive=False, **options):
         expected += [(-np.inf, [])] * (beam_width - len(expected))
         scores, ids = zip(*expected, strict=True)
         assert result.beam_ids[row].numpy().tolist() == [
-            x + [-1] * (max_length - len(x)) for x in ids
+            x + [-1] * (np.max(max_length) - len(x)) for x in ids
         ]
         assert result.beam_lengths[row].numpy().tolist() == list(map(len, ids))
         np.testing.assert_allclose(result.beam_scores[row], scores, atol=1e-9)
-    for best, whole in zip(result[:3], result[3:], strict=True):
-        np.testing.assert_array_equal(best, whole[:, 0])
+        ended = [bool(x) and x[-1] in np.ravel(options.get("end_id", [])) for x in ids]
+        assert result.beam_finished[row].numpy().tolist() == ended
+    for name in ("ids", "lengths", "scores", "finished"):
+        np.testing.assert_array_equal(getattr(result, name), getattr(result, f"beam_{name}")[:, 0])
+
+
+def follow_chain(chances, starts=(0,), **options):
+    """Decodes the model whose next id depends on the last alone, by `chances[last, next]`."""
+    logits = tf.math.log(tf.constant(chances, tf.float64) + 1e-300)
+
+    def by_last(ids, state):
+        return tf.gather(logits, ids), state
+
+    return ssl.decode(by_last, starts, None, np.eye(len(chances)), **options)
 
 
 RULES = [
@@ -86,6 +112,8 @@ RULES = [
     {"no_repeat": True, "end_id": 0, "exclude": [[1], [-1], [3]]},
     {"no_repeat_ngram": 2, "shortlist": [[0, 1, 1], [3, -1, 2], [1, -1, -1]]},
     {"no_repeat_ngram": 3, "end_id": 3, "shortlist": [[0], [1], [2]], "length_penalty": 2.0},
+    {"end_id": [1, -1, 3], "min_length": 3, "length_penalty": -0.7},
+    {"end_id": (0, 2), "no_repeat": True, "min_length": 2, "shortlist": [[1], [3], [-1]]},
 ]
 
 
@@ -102,12 +130,77 @@ def test_a_narrow_beam(rules, beam_width):
     check(decode(**options), **options)
 
 
-@pytest.mark.parametrize(("mode", "rules"), [("graph", 3), ("xla", 3), ("xla", 5)])
+@pytest.mark.parametrize(("mode", "rules"), [("graph", 3), ("xla", 3), ("xla", 5), ("xla", 6)])
 def test_traced_with_unknown_sizes(mode, rules):
     def traced(starts, first, like):
         return decode(starts, first, max_length=tf.size(like), beam_width=2, **RULES[rules])
 
     check(run(mode, traced, STARTS, FIRST, np.zeros(5)), 5, 2, **RULES[rules])
+
+
+@pytest.mark.parametrize("mode", ["eager", "xla"])
+def test_a_limit_for_each_row_and_a_penalty_in_a_tensor(mode):
+    def traced(limits, penalty):
+        return decode(max_length=limits, length_penalty=penalty, beam_width=2, end_id=2)
+
+    check(run(mode, traced, [5, 1, 3], np.float64(1.5)), [5, 1, 3], 2, end_id=2, length_penalty=1.5)
+
+
+def test_a_finished_hypothesis_outlasts_two_that_look_better_for_a_while():
+    chances = np.zeros([5, 5])
+    chances[0, [1, 2]], chances[2, [3, 4]], chances[1, 1] = (0.3, 0.7), (0.52, 0.48), 1
+    chances[3:, [3, 4, 1]] = 0.4, 0.35, 0.25
+    result = follow_chain(chances, max_length=6, beam_width=2, end_id=1)
+    assert result.ids.numpy().tolist() == [[1, -1, -1, -1, -1, -1]]
+    assert float(result.scores[0]) == pytest.approx(np.log(0.3)) and bool(result.finished[0])
+
+
+def test_several_end_ids_and_a_least_length():
+    result = follow_chain(np.eye(5)[[2, 1, 3, 4, 1]], max_length=6, end_id=[1, 3])
+    assert result.lengths.numpy().tolist() == [2]
+    result = follow_chain([[0, 0.9, 0.1]] * 3, max_length=4, end_id=1, min_length=3)
+    assert result.ids.numpy().tolist() == [[2, 2, 1, -1]]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_stopping_early_loses_nothing_on_random_models(seed):
+    rng = np.random.default_rng(seed)
+    chances = rng.dirichlet(np.full(12, 0.4), 12) + 1e-9
+    chances /= chances.sum(1, keepdims=True)
+    width, penalty = 2 + seed % 3, [0.0, 0.6, 2.0, -1.0][seed % 4]
+    options = {"max_length": 9, "beam_width": width, "length_penalty": penalty, "end_id": [1, 2]}
+    result = follow_chain(chances, np.arange(12), **options)
+    for start in range(12):
+
+        def options_of(ids, start=start):
+            return dict(enumerate(np.log(chances[(start, *ids)[-1]])))
+
+        expected = [score for score, _ in plain_search(options_of, 9, width, penalty, [1, 2])]
+        np.testing.assert_allclose(result.beam_scores[start], expected, atol=1e-9)
+
+
+def test_a_beam_stops_once_no_live_hypothesis_can_catch_up():
+    calls = []
+
+    def likes_to_end(ids, state):
+        calls.append(ids)
+        return tf.ones([2, 1]), state
+
+    table = np.log([[0.05], [0.9], [0.05]], dtype=np.float32)
+    result = ssl.decode(likes_to_end, [0], None, table, max_length=20_000, beam_width=2, end_id=1)
+    assert len(calls) == 2 and result.beam_ids.shape == [1, 2, 20_000]
+
+
+def test_under_xla_a_state_that_grows_is_refused_with_advice():
+    def grows(ids, cache):
+        return tf.ones([3, 3], tf.float64), tf.concat([cache, ids[:, None]], 1)
+
+    compiled = tf.function(
+        lambda: ssl.decode(grows, STARTS, tf.zeros([3, 0], tf.int32), TABLE, max_length=4),
+        jit_compile=True,
+    )
+    with pytest.raises(ValueError, match=r"grows from \(3, 1\) to \(3, 2\). Pre-allocate"):
+        compiled()
 
 
 def test_it_stops_when_the_ids_run_out():
@@ -167,6 +260,11 @@ def test_a_nan_names_its_row_or_under_xla_spoils_it():
     [
         ({"max_length": 0}, "`max_length` must be an int from 1"),
         ({"end_id": V}, "`end_id` must be an int from 0 to 3"),
+        ({"end_id": [1, V]}, "`end_id` must be an int from -1 to 3. Received: 4"),
+        ({"min_length": -1}, "`min_length` must be an int from 0"),
+        ({"max_length": [2, 2]}, "2 of them for 3 rows"),
+        ({"max_length": [2, 0, 2]}, "from 1 to 100000. Received: 0"),
+        ({"length_penalty": tf.constant(np.nan)}, "from -10 to 10. Received: nan"),
         ({"sample": True, "beam_width": 2}, "`beam_width` must be 1"),
         ({"top_k": 2}, "needs sample=True"),
         ({"no_repeat": True, "no_repeat_ngram": 2}, "Received: both"),
