@@ -3,11 +3,12 @@
 import numpy as np
 
 
-def logits(hidden, table, bias, similarity="dot", temperature=1.0):
+def logits(hidden, table, bias, similarity="dot", temperature=1.0, soft_cap=None):
     if similarity == "cosine":
         hidden = hidden / np.linalg.norm(hidden)
         table = table / np.linalg.norm(table, axis=1, keepdims=True)
-    return (table @ hidden + bias) / temperature
+    z = (table @ hidden + bias) / temperature
+    return z if soft_cap is None else soft_cap * np.tanh(z / soft_cap)
 
 
 def log_sum_exp(values):

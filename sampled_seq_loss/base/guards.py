@@ -1,10 +1,15 @@
 """Errors that depend on the data: a `tf.errors.InvalidArgumentError`.
 
-XLA drops assertions, so each guard also returns a flag, which `nan_where` turns into NaN.
+XLA drops assertions, so each guard also returns a flag, which `nan_where` turns into NaN. A
+caller that can raise an error later, on the host, collects the guards with `deferring_guards`.
 """
 
+import contextlib
+import contextvars
 import math
 import string
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -14,6 +19,34 @@ from sampled_seq_loss.base.tensors import widen
 from sampled_seq_loss.base.types import Flag, Size
 
 
+class DeferredGuard(NamedTuple):
+    """The arguments of a `fail_if` under XLA."""
+
+    bad: tf.Tensor
+    message: str
+    values: dict[str, Size]
+
+    def fields(self) -> dict[str, tf.Tensor]:
+        """The scalars that fill in the message."""
+        return _at_first_fault(self.bad, self.values)
+
+
+_DEFERRED: contextvars.ContextVar[tuple[tf.Graph | None, list[DeferredGuard]]] = (
+    contextvars.ContextVar("deferred_guards")
+)
+
+
+@contextlib.contextmanager
+def deferring_guards() -> Iterator[list[DeferredGuard]]:
+    """Lists the guards inside that XLA drops, except those in a loop, a branch or a function."""
+    guards: list[DeferredGuard] = []
+    token = _DEFERRED.set((tf.compat.v1.get_default_graph(), guards))
+    try:
+        yield guards
+    finally:
+        _DEFERRED.reset(token)
+
+
 def fail_if(bad: tf.Tensor, message: str, **values: Size) -> tf.Tensor:
     """Stops with `message` if any of `bad` is true. Use the returned `bad`: it runs the check.
 
@@ -21,6 +54,9 @@ def fail_if(bad: tf.Tensor, message: str, **values: Size) -> tf.Tensor:
     fault. Unless given, `{row}` and `{step}` are that fault's first two indices.
     """
     if current_runtime().compiled:
+        graph, guards = _DEFERRED.get((None, []))
+        if graph is tf.compat.v1.get_default_graph():
+            guards.append(DeferredGuard(bad, message, values))
         return bad
     if tf.executing_eagerly():
         if bad.numpy().any():
@@ -62,11 +98,19 @@ def _at_first_fault(bad: tf.Tensor, values: dict[str, Size]) -> dict[str, tf.Ten
     fields = {name: widen(tf.convert_to_tensor(value)) for name, value in values.items()}
     if bad.shape.rank == 0:
         return fields
-    # Not `tf.where(bad)[0]`: folding it as a constant logs an error when nothing is bad.
-    first = tf.argmax(tf.cast(tf.reshape(bad, [-1]), tf.int32), output_type=tf.int32)
     shape = tf.shape(bad)
-    place = tf.unravel_index(first, shape)
+
+    def flat(grid: tf.Tensor) -> tf.Tensor:
+        """With one more entry, so that an empty tensor has a first."""
+        return tf.pad(tf.reshape(tf.broadcast_to(grid, shape), [-1]), [[0, 1]])
+
+    # Not `tf.where(bad)[0]`: folding it as a constant logs an error when nothing is bad.
+    first, sizes = (
+        tf.argmax(flat(tf.cast(bad, tf.int32)), output_type=tf.int32),
+        tf.maximum(shape, 1),
+    )
+    place = first // tf.math.cumprod(sizes, exclusive=True, reverse=True) % sizes
     return dict(zip(("row", "step"), tf.unstack(place, bad.shape.rank), strict=False)) | {
-        name: tf.gather_nd(tf.broadcast_to(value, shape), place) if value.shape.rank else value
+        name: tf.gather(flat(value), first) if value.shape.rank else value
         for name, value in fields.items()
     }

@@ -59,6 +59,11 @@ def rename_metric(metric: keras.Metric, name: str) -> None:
     metric.name = name
 
 
+def function_of(metric: keras.metrics.MeanMetricWrapper) -> functools.partial[tf.Tensor]:
+    """The function whose mean `metric` takes, with its options."""
+    return functools.partial(metric._fn, **metric._fn_kwargs)
+
+
 def as_compiled(metrics: list[keras.Metric]) -> list[keras.Metric]:
     """`metrics` in the container where the callbacks that monitor them look."""
     if not metrics:
@@ -188,4 +193,9 @@ def variable_index(optimizer: keras.Optimizer, variable: Variable) -> int:
 def has_weight_decay(optimizer: keras.Optimizer, variable: Variable) -> bool:
     """Whether there is weight decay, and `exclude_from_weight_decay` left it to `variable`."""
     original = optimizer._trainable_variables[variable_index(optimizer, variable)]
-    return bool(optimizer.weight_decay) and optimizer._use_weight_decay(original)
+    return bool(optimizer.weight_decay) and not is_excluded_from_decay(optimizer, original)
+
+
+def is_excluded_from_decay(optimizer: keras.Optimizer, variable: Variable) -> bool:
+    """Whether `exclude_from_weight_decay` named `variable`. The optimiser need not be built."""
+    return not optimizer._use_weight_decay(variable)

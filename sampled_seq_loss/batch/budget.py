@@ -7,8 +7,6 @@ from sampled_seq_loss.base.guards import fail_if
 from sampled_seq_loss.base.runtime import Runtime
 from sampled_seq_loss.base.types import Flag, Size
 
-BUDGET_RULE = "A batch must have at most `max_tokens`={} real tokens."
-
 
 def check_max_tokens(max_tokens: int | None) -> None:
     """Requires None, or an int that TensorFlow's sizes can hold."""
@@ -19,21 +17,19 @@ def check_max_tokens(max_tokens: int | None) -> None:
         raise ValueError(f"`max_tokens` must be at most {tf.int32.max}. Received: {max_tokens}.")
 
 
-def within_budget(
-    real: tf.Tensor, max_tokens: int | None
-) -> tuple[tf.Tensor, Flag, tf.Tensor | None]:
-    """The first `max_tokens` real tokens of `[B, T]`; the later ones, which fail; their number."""
+def within_budget(real: tf.Tensor, max_tokens: int | None) -> tuple[tf.Tensor, Flag]:
+    """The first `max_tokens` real tokens of `[B, T]`, and the later ones, which fail."""
     if max_tokens is None:
-        return real, False, None
+        return real, False
     ones = tf.cast(real, tf.int32)
     numbers = tf.reshape(tf.cumsum(tf.reshape(ones, [-1])), tf.shape(real))
     too_many = fail_if(
         real & (numbers > int(max_tokens)),
-        BUDGET_RULE.format(max_tokens)
-        + " Received: {count}, too many from row {row}, step {step} on.",
+        f"A batch must have at most `max_tokens`={max_tokens} real tokens. "
+        "Received: {count}, too many from row {row}, step {step} on.",
         count=tf.reduce_sum(ones),
     )
-    return real & ~too_many, too_many, tf.math.count_nonzero(too_many)
+    return real & ~too_many, too_many
 
 
 def choose_places(

@@ -47,7 +47,7 @@ def pack(
         has_state = tf.sequence_mask(steps.lengths, grid.num_steps)
     ids, bad_ids = _read_ids(grid, marks, classes.vocab_size, names)
     bad = bad_shape | marks.bad | bad_ids | steps.check_lengths(marks.real & ~has_state, names)
-    scored, too_many, surplus = within_budget(marks.real & has_state, padding.max_tokens)
+    scored, too_many = within_budget(marks.real & has_state, padding.max_tokens)
     bad |= too_many
 
     places = choose_places(scored, steps.packed_steps, padding.max_tokens, runtime)
@@ -65,7 +65,6 @@ def pack(
         real=real,
         weights=nan_where(tf.where(marks.real, marks.weights, 0), bad),
         packed_steps=steps.packed_steps,
-        surplus=surplus,
         runtime=runtime,
         source=Source(
             states.values.dtype, states.one_step, ragged_lengths, padding.ignore_class, names

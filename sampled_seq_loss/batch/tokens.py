@@ -43,7 +43,6 @@ class Tokens:
     real: tf.Tensor  # [N], bool
     weights: tf.Tensor  # [B, T], zero at padding; under XLA, NaN at bad input
     packed_steps: Size  # The shorter of the two time axes.
-    surplus: tf.Tensor | None  # With `max_tokens`, how many real tokens found no room.
     runtime: Runtime
     source: Source
 

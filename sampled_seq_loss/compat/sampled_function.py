@@ -31,6 +31,8 @@ _OPTIONS = (
     "label_smoothing",
     "similarity",
     "temperature",
+    "soft_cap",
+    "remove_accidental_hits",
     "exclude",
     "max_tokens",
     "training",
@@ -48,8 +50,8 @@ def sampled_loss_function(
         bias: `[V]` in the same forms, or None.
         num_sampled: The number of ids in a draw.
         **options: `sampler`, `negatives`, `seed`, `likely`, `objective`, `label_smoothing`,
-            `similarity`, `temperature`, `exclude`, `max_tokens` and `training`. They go to
-            `sampled_softmax_loss`.
+            `remove_accidental_hits`, `similarity`, `temperature`, `soft_cap`, `exclude`,
+            `max_tokens` and `training`. They go to `sampled_softmax_loss`.
 
     Returns:
         A function from `labels` `[N]` and `logits` `[N, H]` to `[N]` losses.

@@ -1,4 +1,4 @@
-"""What `sampling_report` advises, in words."""
+"""What `sampling_report` and `fit` advise, in words."""
 
 import math
 from collections.abc import Mapping
@@ -12,34 +12,46 @@ _GOOD_COSINE = 0.97
 _LEAST_COUNT, _EXCESS = 3, 10
 # Low ids are drawn often in any order, and many vocabularies reserve some.
 _HARMLESS_IDS = 256
-# A text dwells on a few rare words, so some misplaced labels are normal.
-_MISPLACED_SHARE = 0.2
+# A text dwells on a few rare words, so some misplaced labels are normal: from each number of
+# labels on, this share.
+_MISPLACED_SHARES = {0: 0.2, 1024: 0.1, 8192: 0.05}
+# The mean of log(V / id) is 1 for uniform labels, and 2 for a sorted catalogue with a flat tail.
+_LEAST_DEPTH = 1.8
 
 
-def advise_on_ids(labels: npt.NDArray[np.int32], vocab_size: int) -> list[str]:
+def advise_on_ids(labels: npt.NDArray[np.integer], vocab_size: int) -> list[str]:
     """A warning if the labels do not suit the log-uniform sampler."""
-    remedy = (
-        "The default sampler seldom draws high ids. Pass sampler=UnigramSampler(counts), with "
-        "counts from count_labels, or sort the vocabulary from most to least frequent."
-    )
+    evidence = describe_unsorted(labels, vocab_size)
+    if evidence is None:
+        return []
+    return [
+        f"{evidence} The default sampler seldom draws high ids. Pass "
+        "sampler=UnigramSampler(counts), with counts from count_labels, or sort the vocabulary "
+        "from most to least frequent."
+    ]
+
+
+def describe_unsorted(labels: npt.NDArray[np.integer], vocab_size: int) -> str | None:
+    """What shows that low ids are not the frequent ones, or None if nothing does."""
     ids, counts = np.unique(labels, return_counts=True)
     # In sorted order, id k has at most 1 / (k + 1) of the labels.
     misplaced = (counts >= _LEAST_COUNT) & (counts > _EXCESS * len(labels) / (ids + 1.0))
     misplaced &= ids >= min(_HARMLESS_IDS, vocab_size // 10)
-    if counts[misplaced].sum() > _MISPLACED_SHARE * len(labels):
+    normal_share = min(share for least, share in _MISPLACED_SHARES.items() if len(labels) >= least)
+    if counts[misplaced].sum() > normal_share * len(labels):
         worst = np.argmax(counts * misplaced)
-        return [
+        return (
             f"The ids are not sorted by frequency: id {ids[worst]} is "
-            f"{counts[worst] / len(labels):.0%} of the labels. {remedy}"
-        ]
-    # Each label's log-likelihood under the sampler, less that under a uniform one.
-    gains = np.log(np.log1p(1 / (labels + 1.0)) / math.log(vocab_size + 1) * vocab_size)
-    if len(labels) > _LEAST_COUNT and gains.mean() + 3 * gains.std() / math.sqrt(len(labels)) < 0:
-        return [
+            f"{counts[worst] / len(labels):.0%} of the labels."
+        )
+    depths = np.log(vocab_size / (labels + 0.5))
+    highest_mean = depths.mean() + 3 * depths.std() / math.sqrt(len(labels))
+    if len(labels) > _LEAST_COUNT and highest_mean < _LEAST_DEPTH:
+        return (
             "The ids are not sorted by frequency, or all are about equally frequent: the median "
-            f"label is {np.median(labels):.0f}, with V={vocab_size}. {remedy}"
-        ]
-    return []
+            f"label is {np.median(labels):.0f}, with V={vocab_size}."
+        )
+    return None
 
 
 def advise_on_size(cosines: Mapping[int, float], vocab_size: int) -> list[str]:

@@ -86,6 +86,7 @@ def sampling_report(
     likely: RaggedLike | None = None,
     similarity: Similarity = "dot",
     temperature: ScalarLike = 1.0,
+    soft_cap: float | None = None,
     exclude: RaggedLike | None = None,
 ) -> SamplingReport:
     """Compares the sampled softmax with the exact one on a batch, and says what to change.
@@ -115,6 +116,7 @@ def sampling_report(
             certain, beside the drawn ones. -1 is padding. They must not depend on the labels.
         similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
         temperature: A positive number or scalar tensor that divides the logits.
+        soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.
         exclude: Ids that get no probability: `[K]` for the batch or `[B, K]` for each row, dense
             or ragged. -1 is padding.
 
@@ -135,7 +137,7 @@ def sampling_report(
     samplings = [
         Sampling(x, sampler, negatives, seed, likely=likely) for x in sizes or [num_sampled]
     ]
-    layer = OutputLayer(embeddings, bias, similarity, temperature)
+    layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
     padding = Padding(weights, lengths, ignore_class)
     comparison = _Comparison(*pack_inputs(labels, hidden, layer, padding, exclude))
     by_size = {int(sampling.num_sampled): sampling for sampling in samplings}

@@ -33,6 +33,7 @@ def full_softmax_loss(
     label_smoothing: float = 0.0,
     similarity: Similarity = "dot",
     temperature: ScalarLike = 1.0,
+    soft_cap: float | None = None,
     exclude: RaggedLike | None = None,
 ) -> DenseOrRagged:
     """Exact softmax cross-entropy, without ever holding the `[B, T, V]` logits.
@@ -61,6 +62,7 @@ def full_softmax_loss(
         label_smoothing: The share of the target that is spread evenly over the classes.
         similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
         temperature: A positive number or scalar tensor that divides the logits.
+        soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.
         exclude: Ids that get no probability: `[K]` for the batch or `[B, K]` for each row, dense
             or ragged. -1 is padding.
 
@@ -80,7 +82,7 @@ def full_softmax_loss(
         >>> round(float(loss), 3)  # ln 50,000
         10.82
     """
-    layer = OutputLayer(embeddings, bias, similarity, temperature)
+    layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
     padding = Padding(weights, lengths, ignore_class, max_tokens)
     smoothing = Scoring(label_smoothing=label_smoothing).smoothing
     tokens, projection = pack_inputs(labels, hidden, layer, padding, exclude)
@@ -100,6 +102,7 @@ def token_log_probs(
     max_tokens: int | None = None,
     similarity: Similarity = "dot",
     temperature: ScalarLike = 1.0,
+    soft_cap: float | None = None,
     exclude: RaggedLike | None = None,
 ) -> DenseOrRagged:
     """The exact natural log of each label's probability, for scoring.
@@ -119,6 +122,7 @@ def token_log_probs(
             that many, and not for all `B * T` positions.
         similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
         temperature: A positive number or scalar tensor that divides the logits.
+        soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.
         exclude: Ids that get no probability: `[K]` for the batch or `[B, K]` for each row, dense
             or ragged. -1 is padding.
 
@@ -138,7 +142,7 @@ def token_log_probs(
         >>> tf.exp(tf.reduce_sum(scores, 1)).numpy().round(4).tolist()
         [0.0625, 0.25]
     """
-    layer = OutputLayer(embeddings, bias, similarity, temperature)
+    layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
     padding = Padding(weights, lengths, ignore_class, max_tokens)
     tokens, projection = pack_inputs(labels, hidden, layer, padding, exclude)
     return reduce(-exact_losses(tokens, projection), tokens.unweighted(), "none")

@@ -12,7 +12,7 @@ from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.sampling.candidates import Candidates
 
 
-def fused_losses(projection: Projection, objective: Softmax) -> tf.Tensor:
+def fused_losses(projection: Projection, objective: Softmax, removes_hits: bool) -> tf.Tensor:
     """The `[N]` sampled losses."""
     tokens, groups, candidates = objective.tokens, objective.groups, objective.candidates
     scorer, exclusion, runtime = projection.scorer, projection.exclusion, projection.runtime
@@ -34,7 +34,7 @@ def fused_losses(projection: Projection, objective: Softmax) -> tf.Tensor:
             logits, logits_backward = scorer.logits(
                 products, offsets, corrections=objective.corrections, spread=groups.per_token
             )
-        if not objective.keeps_hits:
+        if removes_hits:
             logits = labels.drop_hits(logits)
         if excluded is not None:
             logits = drop(logits, excluded)

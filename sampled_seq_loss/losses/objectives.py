@@ -17,7 +17,7 @@ Summary = tuple[list[tf.Tensor], Callable[..., tf.Tensor]]
 class Softmax:
     """Cross-entropy among the true classes and the other candidates."""
 
-    keeps_hits = False
+    removes_hits = True  # Unless the caller chooses.
 
     def __init__(self, tokens: Tokens, candidates: Candidates, smoothing: float) -> None:
         self.tokens, self.groups, self.candidates = tokens, candidates.groups, candidates
@@ -85,7 +85,7 @@ class NoiseContrast(Softmax):
     A label that is drawn stays among the noise, or its logit would not tend to its log-probability.
     """
 
-    keeps_hits = True
+    removes_hits = False
 
     def _corrections(self) -> tf.Tensor:
         return tf.math.log(self.candidates.weights / tf.maximum(self.candidates.copies, 1))

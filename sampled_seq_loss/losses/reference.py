@@ -22,6 +22,7 @@ def check_supported(
         f"label_smoothing={smoothing}": smoothing > 0,
         "similarity='cosine'": scorer.cosine,
         "a `temperature` other than 1.0": scorer.temperature is not None,
+        "`soft_cap`": scorer.soft_cap is not None,
         "`exclude`": projection.exclusion is not None,
         f"{names.labels} with several true classes a step": tokens.shares is not None,
         "jit_compile=True": projection.runtime.compiled,
@@ -36,7 +37,11 @@ def check_supported(
 
 
 def reference_losses(
-    tokens: Tokens, projection: Projection, candidates: Candidates, objective: Objective
+    tokens: Tokens,
+    projection: Projection,
+    candidates: Candidates,
+    objective: Objective,
+    removes_hits: bool,
 ) -> tf.Tensor:
     """The `[N]` sampled losses."""
     groups = candidates.groups
@@ -55,18 +60,21 @@ def reference_losses(
         tf.where(label_counts > 0, label_counts, 1),
     )
     if groups.slots is None:
-        return _tile_losses(objective, *tiles)
+        return _tile_losses(objective, removes_hits, *tiles)
     # `tf.map_fn` fails on no tiles, so a batch of nothing but padding gets an unused one.
     spare = [[0, tf.cast(tf.equal(tf.size(groups.of_tile), 0), tf.int32)]]
     padded = [tf.pad(x, spare + [[0, 0]] * (x.shape.rank - 1), constant_values=1) for x in tiles]
     losses = tf.map_fn(
-        lambda tile: _tile_losses(objective, *tile), padded, fn_output_signature=tf.float32
+        lambda tile: _tile_losses(objective, removes_hits, *tile),
+        padded,
+        fn_output_signature=tf.float32,
     )
     return groups.untile(losses)
 
 
 def _tile_losses(
     objective: Objective,
+    removes_hits: bool,
     hidden: tf.Tensor,
     rows: tf.Tensor,
     bias: tf.Tensor,
@@ -90,5 +98,6 @@ def _tile_losses(
         inputs=hidden,
         num_sampled=tf.size(drawn),
         num_classes=tf.size(bias),
+        remove_accidental_hits=removes_hits,
         sampled_values=(drawn, label_counts[:, None], tf.gather(counts, drawn)),
     )

@@ -45,11 +45,13 @@ def sampled_softmax_loss(
     sampled_values: Sequence[RaggedLike] | None = None,
     likely: RaggedLike | None = None,
     objective: Objective = "softmax",
+    remove_accidental_hits: bool | None = None,
     reduction: Reduction = "mean",
     normalizer: ScalarLike | None = None,
     label_smoothing: float = 0.0,
     similarity: Similarity = "dot",
     temperature: ScalarLike = 1.0,
+    soft_cap: float | None = None,
     exclude: RaggedLike | None = None,
     training: Flag = True,
     implementation: Implementation = "fused",
@@ -87,10 +89,12 @@ def sampled_softmax_loss(
             makes the call a pure function.
         sampled_values: Your own draw, `(ids, true_expected_count, sampled_expected_count)`,
             shaped `[S]`, `[B, T]`, `[S]`. The first and last are `[B, S]`, `[T, S]` or
-            `[B, T, S]` with negatives per sequence, timestep or token.
+            `[B, T, S]` with negatives per sequence, timestep or token. The id -1 is filling.
         likely: `[K]`, `[B, K]` or `[B, J, K]` ids, dense or ragged, that are candidates for
             certain, beside the drawn ones. -1 is padding. They must not depend on the labels.
         objective: `"softmax"`, or `"nce"` for the loss of `tf.nn.nce_loss`.
+        remove_accidental_hits: Whether a label that is drawn leaves its own token's candidates.
+            As in TensorFlow, the default is True for the softmax and False for NCE.
         reduction: `"mean"` divides the weighted sum by that of the weights, `"mean_nonzero"` by
             the number of real tokens, and `"mean_over_sequences"` by B. `"sum"` does not divide,
             `"per_sequence"` gives `[B]` sums, and `"none"` gives `[B, T]` with zero at padding.
@@ -98,6 +102,7 @@ def sampled_softmax_loss(
         label_smoothing: The share of the target that is spread evenly over the classes.
         similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
         temperature: A positive number or scalar tensor that divides the logits.
+        soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.
         exclude: Ids that get no probability: `[K]` for the batch or `[B, K]` for each row, dense
             or ragged. -1 is padding.
         training: A bool or a scalar tensor. False gives the exact loss.
@@ -123,10 +128,10 @@ def sampled_softmax_loss(
     Reference: Jean et al. 2015, "On Using Very Large Target Vocabulary for Neural Machine
     Translation".
     """
-    layer = OutputLayer(embeddings, bias, similarity, temperature)
+    layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
     padding = Padding(weights, lengths, ignore_class, max_tokens)
     sampling = Sampling(num_sampled, sampler, negatives, seed, sampled_values, likely)
-    scoring = Scoring(objective, label_smoothing, implementation)
+    scoring = Scoring(objective, label_smoothing, implementation, remove_accidental_hits)
     training = read_training(training)
 
     tokens, projection = pack_inputs(labels, hidden, layer, padding, exclude, names_for(reduction))

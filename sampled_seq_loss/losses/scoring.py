@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import as_tensor, is_number, one_of
+from sampled_seq_loss.base.checks import as_tensor, is_number, one_of, require_bool
 from sampled_seq_loss.base.guards import nan_where
 from sampled_seq_loss.base.types import Flag, Implementation, Negatives, Objective
 from sampled_seq_loss.batch.tokens import Tokens
@@ -26,6 +26,7 @@ class Scoring:
     objective: Objective = "softmax"
     label_smoothing: float = 0.0
     implementation: Implementation = "fused"
+    remove_accidental_hits: bool | None = None
 
     def __post_init__(self) -> None:
         one_of("objective", self.objective, get_args(Objective))
@@ -39,6 +40,19 @@ class Scoring:
             raise ValueError(
                 f"With objective='nce', `label_smoothing` must be 0. Received: {smoothing!r}."
             )
+        if self.remove_accidental_hits is not None:
+            require_bool("remove_accidental_hits", self.remove_accidental_hits)
+        if smoothing and not self.removes_hits:
+            raise ValueError(
+                "With remove_accidental_hits=False, `label_smoothing` must be 0. "
+                f"Received: {smoothing!r}."
+            )
+
+    @property
+    def removes_hits(self) -> bool:
+        """Whether a label that is drawn leaves its own token's candidates."""
+        given = self.remove_accidental_hits
+        return OBJECTIVES[self.objective].removes_hits if given is None else bool(given)
 
     @property
     def smoothing(self) -> float:
@@ -56,10 +70,12 @@ def score(
 ) -> tf.Tensor:
     """The `[N]` sampled losses."""
     if scoring.implementation == "tf.nn":
-        losses = reference.reference_losses(tokens, projection, candidates, scoring.objective)
+        losses = reference.reference_losses(
+            tokens, projection, candidates, scoring.objective, scoring.removes_hits
+        )
     else:
         objective = OBJECTIVES[scoring.objective](tokens, candidates, scoring.smoothing)
-        losses = fused_losses(projection, objective)
+        losses = fused_losses(projection, objective, scoring.removes_hits)
     return nan_where(losses, candidates.bad)
 
 

@@ -1,17 +1,21 @@
 """Keras metrics on the real tokens, without the logits of a whole batch."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from sampled_seq_loss.base.guards import nan_where
-from sampled_seq_loss.base.private_apis import as_compiled, rename_metric
+from sampled_seq_loss.base.private_apis import as_compiled, function_of, rename_metric
+from sampled_seq_loss.base.runtime import current_runtime
 from sampled_seq_loss.base.types import Config
 from sampled_seq_loss.batch.padding import is_ignored
 from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.models.findings import Findings, StepFunction
 from sampled_seq_loss.models.perplexity import Perplexity
 
 MetricLike: TypeAlias = str | keras.metrics.Metric | Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
@@ -45,6 +49,22 @@ class TokenMetrics:
         if len(set(taken)) < len(taken):
             raise ValueError(f"Each metric must have its own `name`. Received: {taken[1:]}.")
         self.for_keras = as_compiled([*self._plain, *self._weighted])
+        self._ties, self._may_warn = Findings([], tf.int64), True
+
+    def warning(self, function: StepFunction, strategy: tf.distribute.Strategy) -> StepFunction:
+        """Wraps a Keras step function, to warn once if ties decide a top-k accuracy."""
+        if not any(map(_k_of, [*self._plain, *self._weighted])):
+            return function
+        return self._ties.reading(function, strategy, self._warn_of_ties, lambda: self._may_warn)
+
+    def _warn_of_ties(self, findings: list[np.ndarray]) -> None:
+        self._may_warn = False
+        warnings.warn(
+            f"Ties decide a top-k accuracy: {sum(findings)} labels of one batch share their logit "
+            "with classes beyond the best k, and Keras counts each as a hit. For a strict figure "
+            "use label_ranks.",
+            stacklevel=2,
+        )
 
     def get_config(self) -> Config:
         """The arguments of `compile` that make these metrics again."""
@@ -74,7 +94,7 @@ class TokenMetrics:
             total = tf.reduce_sum(tf.math.multiply_no_nan(losses, shares))
             metric.update_from_sum(total, tf.reduce_sum(shares))
         if on_logits:
-            _update_in_chunks(on_logits, tokens, vocab_size, project)
+            self._ties.keep(_update_in_chunks(on_logits, tokens, vocab_size, project))
 
 
 def _update_in_chunks(
@@ -82,11 +102,12 @@ def _update_in_chunks(
     tokens: Tokens,
     vocab_size: int,
     project: Callable[..., tf.Tensor],
-) -> None:
+) -> tf.Tensor:
+    """Updates each metric with its `[L]` weights. Returns the hits that only a tie made."""
     size, owners = tf.size(tokens.labels), tokens.per_label(tf.range(tf.size(tokens.rows)))
     width = tf.minimum(max(_CHUNK_LOGITS // vocab_size, _MIN_TOKENS), size)
 
-    def add_chunk(start: tf.Tensor) -> list[tf.Tensor]:
+    def add_chunk(start: tf.Tensor, ties: tf.Tensor) -> list[tf.Tensor]:
         # Under XLA the last chunk is filled up, with weight zero.
         count = width if tokens.runtime.compiled else tf.minimum(width, size - start)
         places = start + tf.range(count)
@@ -96,10 +117,64 @@ def _update_in_chunks(
         labels = tf.gather(tokens.labels, places)
         for metric, weights in pairs:
             shares = tf.where(inside, tf.gather(weights, places), 0)
-            metric.update_state(labels, logits, sample_weight=shares)
-        return [start + width]
+            _update(metric, labels, logits, shares)
+            if k := _k_of(metric):
+                own = tf.gather(logits, labels[:, None], batch_dims=1)
+                above, level = (tf.math.count_nonzero(x, 1) for x in (logits > own, logits >= own))
+                ties += tf.math.count_nonzero((above < k) & (level > k) & (shares > 0))
+        return [start + width, ties]
 
-    tf.while_loop(lambda start: start < size, add_chunk, [0], parallel_iterations=1)
+    start = [0, tf.constant(0, tf.int64)]
+    return tf.while_loop(lambda start, _: start < size, add_chunk, start, parallel_iterations=1)[1]
+
+
+def _update(
+    metric: keras.metrics.Metric, labels: tf.Tensor, logits: tf.Tensor, shares: tf.Tensor
+) -> None:
+    try:
+        if type(metric) is keras.metrics.MeanMetricWrapper:
+            # As in Keras, the function gets both in the metric's type.
+            inputs = (tf.cast(x, metric.dtype) for x in (labels, logits))
+            values = _for_each_token(function_of(metric), *inputs)
+            values = tf.where(tf.not_equal(shares, 0), values, tf.zeros([], values.dtype))
+            keras.metrics.Mean.update_state(metric, values, sample_weight=shares)
+        else:
+            metric.update_state(labels, logits, sample_weight=shares)
+    except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
+        raise ValueError(
+            f"The metric {metric.name!r} must take the real tokens as [N] ids and [N, V] logits. "
+            f"Received: this error from it. {error}"
+        ) from error
+
+
+def _for_each_token(
+    function: Callable[..., tf.Tensor], labels: tf.Tensor, logits: tf.Tensor
+) -> tf.Tensor:
+    """The `[N]` values of a metric's function. A scalar is its mean over the tokens."""
+    values = tf.convert_to_tensor(function(labels, logits))
+    if values.shape.rank == 0 and current_runtime().compiled:
+        # The chunk has filling, which must not enter that mean.
+        return tf.map_fn(
+            lambda token: function(*token),
+            (labels[:, None], logits[:, None]),
+            fn_output_signature=values.dtype,
+        )
+    if values.shape.rank == 0:
+        return tf.fill(tf.shape(labels), values)
+    further_axes = list(range(1, values.shape.rank))
+    return tf.reduce_mean(tf.cast(values, logits.dtype), further_axes) if further_axes else values
+
+
+def _k_of(metric: keras.metrics.Metric) -> int | None:
+    """The k of Keras's sparse top-k accuracy, as a class or as a function."""
+    if isinstance(metric, keras.metrics.SparseTopKCategoricalAccuracy):
+        return metric.k
+    if type(metric) is not keras.metrics.MeanMetricWrapper:
+        return None
+    function = function_of(metric)
+    if function.func is not keras.metrics.sparse_top_k_categorical_accuracy:
+        return None
+    return inspect.signature(function).parameters["k"].default
 
 
 def _read_metrics(

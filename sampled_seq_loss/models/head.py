@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import random
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -10,11 +11,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import is_integer, is_number, require_positive_int
+from sampled_seq_loss.base.checks import is_integer, is_number
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, restore, serializable
-from sampled_seq_loss.base.names import LOSS_NAMES, ArgumentNames
+from sampled_seq_loss.base.names import LOSS_NAMES
 from sampled_seq_loss.base.private_apis import set_untracked
-from sampled_seq_loss.base.tensors import sizes_of, type_of_sums
+from sampled_seq_loss.base.tensors import EMPTY, sizes_of, type_of_sums
 from sampled_seq_loss.base.tracing import without_autograph
 from sampled_seq_loss.base.types import (
     Config,
@@ -32,9 +33,12 @@ from sampled_seq_loss.batch.sequences import is_ragged
 from sampled_seq_loss.batch.states import read_states
 from sampled_seq_loss.losses.sampled import sampled_softmax_loss
 from sampled_seq_loss.losses.scoring import Scoring, read_training
+from sampled_seq_loss.models import tying
+from sampled_seq_loss.models.transposed import OfWeights, for_transpose
 from sampled_seq_loss.projection.exclusion import Exclusion
 from sampled_seq_loss.projection.inputs import OutputLayer, read_projection
 from sampled_seq_loss.projection.logits import check_logit_options
+from sampled_seq_loss.projection.table import check_vocab_size
 from sampled_seq_loss.sampling.bias import UnigramBias
 from sampled_seq_loss.sampling.drawing import check_sampling
 from sampled_seq_loss.sampling.frequencies import Floats, require_classes
@@ -56,9 +60,15 @@ _LOSS_OPTIONS = (
     "similarity",
     "temperature",
     "exclude",
+    "soft_cap",
+    "remove_accidental_hits",
 )
+_RULES = ("embeddings_regularizer", "bias_regularizer", "embeddings_constraint", "bias_constraint")
+# A config has these only if they are set, since the constructor of a subclass need not take them.
+_OPTIONAL = ("soft_cap", "remove_accidental_hits", *_RULES)
 # Those that a config describes, and does not hold as they are.
 _OBJECTS = ("sampler", "tie_to", "embeddings_initializer", "bias_initializer")
+_SHARED_WITH_DENSE = ("trainable", "bias_regularizer", "bias_constraint", "activity_regularizer")
 # Finite, since `tf.math.in_top_k` counts every row that has an infinity as a miss.
 _EXCLUDED_LOGIT = -1e30
 
@@ -78,22 +88,30 @@ class SampledSoftmax(keras.layers.Layer):
             of your own must be a registered function, or a registered class with `get_config`
             and `from_config`.
         tie_to: A `keras.layers.Embedding` whose table the layer uses, in place of its own. The
-            embedding stays the owner: the table is among its variables, not the layer's.
+            embedding stays the owner: the table is among its variables, not the layer's. With
+            a `ReversibleEmbedding`, the layer takes its cap, and its reverse table if it has one.
         use_bias: Whether to add a `[V]` bias.
         negatives: Which tokens share a draw: those of the `"batch"`, of a `"sequence"` or of a
             `"timestep"`. With `"token"`, each has its own.
         objective: `"softmax"`, or `"nce"` for the loss of `tf.nn.nce_loss`.
+        remove_accidental_hits: Whether a label that is drawn leaves its own token's candidates.
+            As in TensorFlow, the default is True for the softmax and False for NCE.
         ignore_class: A label that marks padding. It may be negative.
-        max_tokens: The most real tokens that a batch may have, in training and in evaluation.
-            Under XLA the loss then pays for that many, and not for all `B * T` positions.
+        max_tokens: The most real tokens that a training batch may have. Under XLA the loss then
+            pays for that many, and not for all `B * T` positions.
         label_smoothing: The share of the target that is spread evenly over the classes. It
             applies in training only.
         similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
         temperature: A positive number that divides the logits.
-        exclude: A list of ids that get no probability. Their logits are -1e30.
+        soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.
+        exclude: A list of ids that get no probability. Their logits are -1e30. -1 is filling.
         embeddings_initializer: For the layer's own `[V, H]` table.
         bias_initializer: By default `UnigramBias` with the counts of a `UnigramSampler` or an
             `InBatchSampler`, and with any other sampler zeros, or for NCE `-ln V`.
+        embeddings_regularizer: For the layer's own table. It makes the table's gradient dense.
+        bias_regularizer: For the bias.
+        embeddings_constraint: For the layer's own table. It costs every row at each step.
+        bias_constraint: For the bias.
         seed: An int, or None for a random one. The layer saves it with its count of draws, so a
             loaded layer goes on as the saved one would have.
         **kwargs: Those of `keras.layers.Layer`, such as `name` and `dtype`.
@@ -120,26 +138,32 @@ class SampledSoftmax(keras.layers.Layer):
         use_bias: bool = True,
         negatives: Negatives = "batch",
         objective: Objective = "softmax",
+        remove_accidental_hits: bool | None = None,
         ignore_class: int | None = None,
         max_tokens: int | None = None,
         label_smoothing: float = 0.0,
         similarity: Similarity = "dot",
         temperature: float = 1.0,
+        soft_cap: float | None = None,
         exclude: Sequence[int] | None = None,
         embeddings_initializer: InitializerLike = "glorot_uniform",
         bias_initializer: InitializerLike | None = None,
+        embeddings_regularizer: str | OfWeights | None = None,
+        bias_regularizer: str | OfWeights | None = None,
+        embeddings_constraint: str | OfWeights | None = None,
+        bias_constraint: str | OfWeights | None = None,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
         require_tensorflow_backend("SampledSoftmax")
         # The losses choose their own types, and casting the table would copy all of it.
         super().__init__(**{"autocast": False} | kwargs)
-        require_positive_int("vocab_size", vocab_size)
+        check_vocab_size(vocab_size)
         check_sampling(num_sampled, negatives, sampler)
-        Scoring(objective, label_smoothing)  # It validates them.
+        Scoring(objective, label_smoothing, remove_accidental_hits=remove_accidental_hits)
         check_ignore_class(ignore_class)
         check_max_tokens(max_tokens)
-        _check_tie(tie_to, vocab_size)
+        tying.check_tie(tie_to, vocab_size)
         if (counts := _counts_of(sampler)) is not None:
             require_classes(counts, vocab_size)
         if not is_number(temperature):
@@ -147,7 +171,8 @@ class SampledSoftmax(keras.layers.Layer):
                 "`temperature` must be a number; pass a learned one to `loss`. "
                 f"Received: {temperature!r}."
             )
-        check_logit_options(similarity, temperature)
+        soft_cap = tying.cap_of(tie_to) if soft_cap is None else soft_cap
+        check_logit_options(similarity, temperature, soft_cap)
         if seed is not None and not (is_integer(seed) and -(2**63) <= seed < 2**63):
             raise ValueError(f"`seed` must be None or an int of 64 bits. Received: {seed!r}.")
         self.vocab_size, self.num_sampled = int(vocab_size), int(num_sampled)
@@ -157,7 +182,18 @@ class SampledSoftmax(keras.layers.Layer):
         self.label_smoothing, self.exclude = label_smoothing, _read_exclude(exclude, vocab_size)
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
         self.bias_initializer = keras.initializers.get(bias_initializer)
-        self.supports_masking = True
+        self.soft_cap, self.remove_accidental_hits = soft_cap, remove_accidental_hits
+        self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
+        self.bias_regularizer = keras.regularizers.get(bias_regularizer)
+        self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
+        self.bias_constraint = keras.constraints.get(bias_constraint)
+        if tie_to is not None and (embeddings_regularizer or embeddings_constraint):
+            raise ValueError(
+                "With `tie_to`, the embedding owns the table, so `embeddings_regularizer` and "
+                f"`embeddings_constraint` must be None. Received: {embeddings_regularizer!r} and "
+                f"{embeddings_constraint!r}."
+            )
+        self._reads_reverse_table, self.supports_masking = tying.has_reverse_table(tie_to), True
         # Untracked, or a list of the body's and the head's variables would hold the table twice.
         set_untracked(self, "tie_to", tie_to)
 
@@ -165,15 +201,29 @@ class SampledSoftmax(keras.layers.Layer):
         """Creates the variables for hidden states of this shape."""
         if self.built:
             return
-        width = read_width(input_shape, self.tie_to, LOSS_NAMES)
+        width = tying.read_width(input_shape, self.tie_to, LOSS_NAMES)
         if self.tie_to is None:
             shape = self.vocab_size, width
-            self._table = self._add("embeddings", shape, self.embeddings_initializer)
+            self._table = self._add(
+                "embeddings",
+                shape,
+                self.embeddings_initializer,
+                regularizer=self.embeddings_regularizer,
+                constraint=self.embeddings_constraint,
+            )
         elif not self.tie_to.built:
             self.tie_to.build((None,))
+        if self.tie_to is not None:
+            tying.warn_of_other_logits(self.tie_to, self._logits_of_tie)
         self.bias = None
         if self.use_bias:
-            self.bias = self._add("bias", (self.vocab_size,), self._start_of_bias())
+            self.bias = self._add(
+                "bias",
+                (self.vocab_size,),
+                self._start_of_bias(),
+                regularizer=self.bias_regularizer,
+                constraint=self.bias_constraint,
+            )
         # Weights, since Keras saves no SeedGenerator; scalars, since a partitioner splits a pair.
         seed = random.getrandbits(31) if self.seed is None else self.seed
         self._first_seed, self._draws = (
@@ -199,28 +249,45 @@ class SampledSoftmax(keras.layers.Layer):
         return "zeros"
 
     def _add(
-        self, name: str, shape: Shape, initializer: InitializerLike, **options: str | bool
+        self, name: str, shape: Shape, initializer: InitializerLike, **options: object
     ) -> keras.Variable:
         return self.add_weight(
             name=name, shape=shape, initializer=initializer, autocast=False, **options
         )
 
     @property
-    def embeddings(self) -> keras.Variable:
+    def embeddings(self) -> keras.Variable | tf.Tensor:
         """The `[V, H]` table: the layer's own, or that of `tie_to`."""
-        return self._table if self.tie_to is None else self.tie_to.embeddings
+        if self.tie_to is None:
+            return self._table
+        return (
+            tying.reverse_table(self.tie_to)
+            if self._reads_reverse_table
+            else self.tie_to.embeddings
+        )
 
     @without_autograph
     def call(self, hidden: DenseOrRagged) -> DenseOrRagged:
         """The `[..., V]` logits of `[..., H]` states, in float32 or for float64 input in that."""
         if is_ragged(hidden):
             return hidden.with_flat_values(self.call(hidden.flat_values))
-        layer = OutputLayer(self.embeddings, self.bias, self.similarity, self.temperature)
+        options = self.similarity, self.temperature, self.soft_cap
+        return self._logits(hidden, OutputLayer(self.embeddings, self.bias, *options), self.exclude)
+
+    def _logits_of_tie(self, hidden: tf.Tensor) -> tf.Tensor:
+        """Without the options that the caller added on purpose."""
+        return self._logits(
+            hidden, OutputLayer(self.embeddings, None, soft_cap=self.soft_cap), None
+        )
+
+    def _logits(
+        self, hidden: tf.Tensor, layer: OutputLayer, exclude: Sequence[int] | None
+    ) -> tf.Tensor:
         projection, dropped = read_projection(layer, hidden), None
         table = projection.table
         scorer = dataclasses.replace(projection.scorer, dropped_logit=_EXCLUDED_LOGIT)
-        if self.exclude is not None:
-            exclusion = Exclusion.shared(tf.constant(self.exclude, tf.int32), projection.runtime)
+        if exclude is not None:
+            exclusion = Exclusion.shared(tf.constant(exclude, tf.int32), projection.runtime)
             dropped = exclusion.mask(0, self.vocab_size)
         queries = scorer.queries(tf.reshape(hidden, [-1, table.hidden_size]))
         keys = scorer.keys(tf.concat(table.shards, 0))
@@ -251,7 +318,7 @@ class SampledSoftmax(keras.layers.Layer):
             labels: `[B, T]` ids.
             hidden: `[B, T, H]`.
             training: A bool or a scalar tensor. False, or None as Keras passes it outside
-                training, gives the exact loss without smoothing.
+                training, gives the exact loss, without smoothing and for a batch of any size.
             **options: Any keyword of `sampled_softmax_loss`, such as `weights`, `reduction` or
                 `normalizer`. They override the layer's own.
 
@@ -269,6 +336,14 @@ class SampledSoftmax(keras.layers.Layer):
                     "bool. Received: a tensor."
                 )
             settings["label_smoothing"] = 0.0
+        if training is False:
+            settings["max_tokens"] = None
+        elif self.activity_regularizer is not None:
+            warnings.warn(
+                "The head's `activity_regularizer` has no effect on its loss, which never makes "
+                "all logits. Put it on the last layer of the body.",
+                stacklevel=2,
+            )
         if training is not False and "seed" not in options:
             settings["seed"] = tf.stack([self._first_seed.value, self._draws.value])
             self._draws.assign(settings["seed"][1] + 1)
@@ -281,7 +356,8 @@ class SampledSoftmax(keras.layers.Layer):
         """A built layer with a copy of a trained `Dense` layer's weights, and the same logits.
 
         Args:
-            dense: A built layer. A softmax activation is left off.
+            dense: A built layer. A softmax activation is left off. Its regularisers and
+                constraints carry over, and so does `trainable`.
             **kwargs: Arguments of the constructor, such as `num_sampled` and `sampler`.
         """
         if not isinstance(dense, keras.layers.Dense) or not dense.built or dense.quantization_mode:
@@ -292,12 +368,25 @@ class SampledSoftmax(keras.layers.Layer):
             raise ValueError(
                 f"`dense` must have no activation, or a softmax. Received: {dense.activation}."
             )
-        if changes := sorted({"tie_to", "use_bias", "similarity", "temperature"} & set(kwargs)):
+        if changes := sorted(
+            {"tie_to", "use_bias", "similarity", "temperature", "soft_cap"} & set(kwargs)
+        ):
             raise ValueError(f"`from_dense` must keep the logits of `dense`. Received: {changes}.")
         kernel = keras.ops.convert_to_numpy(dense.kernel)
-        fresh = {"dtype": dense.dtype_policy} | kwargs
-        layer = cls(dense.units, use_bias=dense.use_bias, **fresh)
+        kept = {name: getattr(dense, name) for name in _SHARED_WITH_DENSE}
+        kept["embeddings_regularizer"] = for_transpose(dense.kernel_regularizer)
+        kept["embeddings_constraint"] = for_transpose(dense.kernel_constraint)
+        kept = {name: value for name, value in kept.items() if value is not None}
+        layer = cls(
+            dense.units, use_bias=dense.use_bias, **{"dtype": dense.dtype_policy} | kept | kwargs
+        )
         layer.build((None, len(kernel)))
+        if "trainable" not in kwargs:  # One variable of the layer may be frozen alone.
+            layer.embeddings.trainable = dense.trainable and (
+                dense.lora_enabled or dense.kernel.trainable
+            )
+            if layer.bias is not None:
+                layer.bias.trainable = dense.trainable and dense.bias.trainable
         layer.embeddings.assign(kernel.T)
         if layer.bias is not None:
             layer.bias.assign(dense.bias.numpy())
@@ -309,17 +398,29 @@ class SampledSoftmax(keras.layers.Layer):
             raise ValueError("`to_dense` needs a built layer. Received: one that was never called.")
         if self.similarity != "dot":
             raise ValueError(f"`to_dense` needs similarity='dot'. Received: {self.similarity!r}.")
+        if self.soft_cap is not None:
+            raise ValueError(f"`to_dense` needs soft_cap=None. Received: {self.soft_cap}.")
         kernel = keras.ops.convert_to_numpy(self.embeddings).T / self.temperature
         use_bias = self.use_bias or self.exclude is not None
-        dense = keras.layers.Dense(self.vocab_size, use_bias=use_bias, dtype=self.variable_dtype)
+        dense = keras.layers.Dense(
+            self.vocab_size,
+            use_bias=use_bias,
+            dtype=self.variable_dtype,
+            kernel_regularizer=for_transpose(self.embeddings_regularizer),
+            kernel_constraint=for_transpose(self.embeddings_constraint),
+            **{name: getattr(self, name) for name in _SHARED_WITH_DENSE},
+        )
         dense.build((None, len(kernel)))
         bias = self(tf.zeros([1, len(kernel)], self.variable_dtype)).numpy()[0]
         dense.set_weights([kernel, bias] if use_bias else [kernel])
         return dense
 
     def get_config(self) -> Config:
-        names = (*_LOSS_OPTIONS, "vocab_size", "use_bias", "seed", *_OBJECTS)
+        names = (*_LOSS_OPTIONS, "vocab_size", "use_bias", "seed", *_OBJECTS, *_RULES)
         config = {name: getattr(self, name) for name in names}
+        config = {name: x for name, x in config.items() if x is not None or name not in _OPTIONAL}
+        if self._reads_reverse_table:
+            config["reverse_table"] = True
         return super().get_config() | keras.saving.serialize_keras_object(config)
 
     @classmethod
@@ -331,37 +432,18 @@ class SampledSoftmax(keras.layers.Layer):
                 "its `tie_to` would be a new embedding. Use a SequenceModel, or save and load. "
                 f"Received: the config of {config['name']!r}."
             )
-        return cls(**config | {name: restore(config[name]) for name in _OBJECTS})
-
-
-def read_width(shape: Shape, tie_to: keras.layers.Embedding | None, names: ArgumentNames) -> int:
-    """H, from the shape of the hidden states that a layer is built for."""
-    width = shape[-1] if len(shape) > 1 else None
-    if width is None:
-        raise ValueError(
-            f"{names.hidden} must be [B, T, H] or [N, H] with H known. Received: shape {shape}."
-        )
-    if tie_to is not None and width != tie_to.output_dim:
-        raise ValueError(
-            f"{names.hidden} must have the width of `tie_to`, {tie_to.output_dim}. Received: "
-            f"shape {shape}. End the body with Dense({tie_to.output_dim})."
-        )
-    return width
+        config = config | {
+            name: restore(config[name]) for name in (*_OBJECTS, *_RULES) if name in config
+        }
+        reverse_table = config.pop("reverse_table", False)
+        layer = cls(**config)
+        # What was saved holds, even where a new head would follow its tie: those of 0.1.0 did not.
+        layer.soft_cap, layer._reads_reverse_table = config.get("soft_cap"), reverse_table
+        return layer
 
 
 def _counts_of(sampler: Sampler | None) -> Floats | None:
     return sampler.counts if isinstance(sampler, UnigramSampler | InBatchSampler) else None
-
-
-def _check_tie(tie_to: keras.layers.Embedding | None, vocab_size: int) -> None:
-    if tie_to is None:
-        return
-    if not isinstance(tie_to, keras.layers.Embedding):
-        raise TypeError(f"`tie_to` must be a keras.layers.Embedding. Received: {tie_to!r}.")
-    if tie_to.input_dim != vocab_size:
-        raise ValueError(
-            f"`tie_to` must have vocab_size={vocab_size} rows. Received: {tie_to.input_dim}."
-        )
 
 
 def _read_exclude(exclude: Sequence[int] | None, vocab_size: int) -> tuple[int, ...] | None:
@@ -373,6 +455,7 @@ def _read_exclude(exclude: Sequence[int] | None, vocab_size: int) -> tuple[int, 
             "`exclude` must be a list of ints; pass ids for each row to `loss`. "
             f"Received: {ids.dtype} of shape {ids.shape}."
         )
+    ids = ids[ids != EMPTY]
     if outside := ids[(ids < 0) | (ids >= vocab_size)].tolist():
         raise ValueError(
             f"`exclude` must hold ids in [0, V) with V={vocab_size}. Received: {outside[0]}."

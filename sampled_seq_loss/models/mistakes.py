@@ -5,9 +5,35 @@ import warnings
 import keras
 
 from sampled_seq_loss.base.private_apis import keras_mask
-from sampled_seq_loss.base.types import DenseOrRagged, Nested
+from sampled_seq_loss.base.types import DenseOrRagged, Nested, Shape
 from sampled_seq_loss.batch.sequences import is_ragged
+from sampled_seq_loss.models.head import SampledSoftmax
 from sampled_seq_loss.models.model_inputs import embeddings_of
+
+# Below this, a hidden size may well equal the number of classes.
+_LEAST_TELLING_SIZE = 256
+
+
+def warn_of_double_projection(shape: Shape, head: SampledSoftmax) -> None:
+    """For a body whose output of `shape` has a number for each class."""
+    if head.tie_to is None and shape[-1] == head.vocab_size >= _LEAST_TELLING_SIZE:
+        warnings.warn(
+            f"The body's output has the width of the vocabulary, {head.vocab_size}, so the head's "
+            f"table is {head.vocab_size} by {head.vocab_size}. If the body ends in logits, leave "
+            "off its last layer: the head takes that layer's place.",
+            stacklevel=2,
+        )
+
+
+def warn_of_first_step_only(y: DenseOrRagged, hidden: DenseOrRagged) -> None:
+    """For one label a sequence, with a state at each step."""
+    if len(hidden.shape) == 3 and tuple(y.shape[1:]) in ((1,), (1, 1)) and hidden.shape[1] != 1:
+        warnings.warn(
+            f"`y` has one step, {y.shape}, and the body has a state for each step, {hidden.shape}. "
+            "So each label is scored at the first step. If it is the item that follows the whole "
+            "sequence, have the body return only its last state, as with return_sequences=False.",
+            stacklevel=2,
+        )
 
 
 def warn_of_lost_mask(body: keras.Layer, hidden: DenseOrRagged) -> None:

@@ -10,18 +10,28 @@ import keras
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import require_bool
+from sampled_seq_loss.base.guards import deferring_guards, fail_if
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, restore, serializable
 from sampled_seq_loss.base.names import ArgumentNames
 from sampled_seq_loss.base.private_apis import ModelHooks, layers_of, pass_masks_on
 from sampled_seq_loss.base.replicas import call_unless, logs_of_all_replicas, share_of_replica
+from sampled_seq_loss.base.runtime import current_runtime
 from sampled_seq_loss.base.types import Config, DenseOrRagged, Gradient, Nested, Shape
 from sampled_seq_loss.batch.padding import from_sample_weight
 from sampled_seq_loss.batch.reduction import Unreduced, reduce
 from sampled_seq_loss.batch.sequences import is_ragged
 from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.models.bad_input import BadInputCheck
 from sampled_seq_loss.models.evaluation import MetricLike, TokenMetrics
-from sampled_seq_loss.models.head import SampledSoftmax, read_width
-from sampled_seq_loss.models.mistakes import warn_of_lost_mask, warn_of_lost_time_axis
+from sampled_seq_loss.models.findings import Logs, StepFunction
+from sampled_seq_loss.models.head import SampledSoftmax
+from sampled_seq_loss.models.id_order import IdOrderCheck
+from sampled_seq_loss.models.mistakes import (
+    warn_of_double_projection,
+    warn_of_first_step_only,
+    warn_of_lost_mask,
+    warn_of_lost_time_axis,
+)
 from sampled_seq_loss.models.model_inputs import (
     Specs,
     declared_inputs,
@@ -29,16 +39,12 @@ from sampled_seq_loss.models.model_inputs import (
     pad_ragged,
     serving_signature,
     symbolic,
+    with_known_rank,
 )
 from sampled_seq_loss.models.recording import Recording
 from sampled_seq_loss.models.step_check import Step, StepCheck
-from sampled_seq_loss.models.surplus import (
-    SURPLUS,
-    Logs,
-    StepFunction,
-    raising_on_surplus,
-    surplus_log,
-)
+from sampled_seq_loss.models.tying import read_width
+from sampled_seq_loss.optimizers.decay import exclude_positions, undecayed_positions
 from sampled_seq_loss.optimizers.loss_scaling import RowLossScaleOptimizer
 from sampled_seq_loss.optimizers.preparing import merge_for
 
@@ -49,6 +55,7 @@ _NAMES = ArgumentNames(
     padding_advice="If that is padding, set the head's `ignore_class`, or `sample_weight`.",
     signed_weights_advice="",
 )
+_UNEXPLAINED = "The batch is invalid. To see why, compile the model with jit_compile=False."
 
 
 @dataclasses.dataclass
@@ -58,6 +65,8 @@ class _Untracked:
     any_length: bool  # The body does not say how long its inputs are.
     metrics: TokenMetrics
     check: StepCheck | None
+    id_order: IdOrderCheck
+    bad_input: BadInputCheck = dataclasses.field(default_factory=BadInputCheck)
     inputs: Specs | None = None
 
 
@@ -68,6 +77,16 @@ class _Scored(NamedTuple):
     added: list[tf.Tensor]  # The terms of regularisers and `add_loss`.
     losses: tf.Tensor  # [N]
     tokens: Tokens
+
+    def share_of_all_replicas(self) -> tf.Tensor:
+        """This replica's part of the whole batch's loss."""
+        loss = self.mean * share_of_replica(tf.reduce_sum(self.tokens.weights))
+        if not self.added:
+            return loss
+        # Keras's added terms are means over sequences, or the same on every replica.
+        return loss + sum(self.added) * share_of_replica(
+            tf.cast(self.tokens.batch_size, loss.dtype)
+        )
 
 
 @serializable
@@ -134,7 +153,8 @@ class SequenceModel(ModelHooks, keras.Model):
         self._untracked = _Untracked(
             any_length=declared_inputs(body) is None,
             metrics=TokenMetrics(None, None),
-            check=StepCheck(self.distribute_strategy) if check_finite else None,
+            check=StepCheck() if check_finite else None,
+            id_order=IdOrderCheck(head),
         )
         # A built model takes no more layers or metrics, which a subclass may be about to add.
         if declared_inputs(body) is not None and type(self) is SequenceModel:
@@ -171,6 +191,7 @@ class SequenceModel(ModelHooks, keras.Model):
             self.likely(symbolic(self._untracked.inputs))
         if not self.head.built:
             read_width(outputs[0].shape, self.head.tie_to, _NAMES)
+        warn_of_double_projection(outputs[0].shape, self.head)
         self.head.build(outputs[0].shape)
 
     def call(
@@ -229,7 +250,9 @@ class SequenceModel(ModelHooks, keras.Model):
                 "Keras's `fit` does not run under ParameterServerStrategy. Call "
                 "sampled_softmax_loss in a step that a ClusterCoordinator schedules."
             )
-        return super().fit(*args, **kwargs)
+        history = super().fit(*args, **kwargs)
+        self._untracked.id_order.judge()
+        return history
 
     def train_on_batch(
         self, *args: Any, class_weight: None = None, **kwargs: Any
@@ -239,49 +262,65 @@ class SequenceModel(ModelHooks, keras.Model):
         return super().train_on_batch(*args, **kwargs)
 
     def train_step(self, data: Nested) -> Logs:
-        check, x = self._untracked.check, keras.utils.unpack_x_y_sample_weight(data)[0]
+        state, x = self._untracked, keras.utils.unpack_x_y_sample_weight(data)[0]
         if not self.built:
             self._build_for(x)
-        recording = Recording(layers_of(self.body) if check else [])
-        with tf.GradientTape() as tape, recording.running():
-            mean, added, losses, tokens = self._score(data, training=True)
-            loss = mean * share_of_replica(tf.reduce_sum(tokens.weights))
-            if added:
-                # Keras's added terms are means over sequences, or the same on every replica.
-                loss += sum(added) * share_of_replica(tf.cast(tokens.batch_size, mean.dtype))
-            loss = self.optimizer.scale_loss(loss)
-        variables, logs = self.trainable_weights, surplus_log(tokens)
+        compiled, checks_finite = current_runtime().compiled, state.check is not None
+        recording = Recording(layers_of(self.body) if compiled or checks_finite else [])
+        with (
+            tf.GradientTape() as tape,
+            recording.running(checks_finite),
+            deferring_guards() as guards,
+        ):
+            scored = self._score(data, training=True)
+            loss = self.optimizer.scale_loss(scored.share_of_all_replicas())
+            if compiled:  # For a guard that an override of the head hid in a function or a branch.
+                fail_if(scored.tokens.any_invalid(), _UNEXPLAINED)
+        variables = self.trainable_weights
         gradients, of_outputs = tape.gradient(loss, [variables, recording.outputs])
-        reasons = [logs[SURPLUS] > 0] if logs else []
-        if check:
-            step = Step(x, recording, losses, tokens, added, gradients, of_outputs)
-            reasons.append(check.inspect(self, step))
+        state.id_order.inspect(scored.tokens)
+        skips = state.bad_input.inspect(guards, scored.mean) if compiled else False
+        if state.check is not None:
+            step = Step(
+                x, recording, scored.losses, scored.tokens, scored.added, gradients, of_outputs
+            )
+            skips |= state.check.inspect(self, step, has_bad_input=skips)
 
         def update(gradients: list[Gradient]) -> None:
             self.optimizer.apply(merge_for(self.optimizer, gradients), variables)
 
-        if reasons:  # The error comes after the step, which must leave the weights as they were.
-            call_unless(tf.reduce_any(reasons), update, gradients)
-        else:
+        if skips is False:
             update(gradients)
-        return logs_of_all_replicas(super().metrics) | logs
+        else:  # The error comes after the step, which must leave the weights as they were.
+            recording.undo_if(skips)
+            call_unless(skips, update, gradients)
+        return logs_of_all_replicas(super().metrics)
 
     def test_step(self, data: Nested) -> Logs:
         _, _, losses, tokens = self._score(data, training=False)
         self._untracked.metrics.update(losses, tokens, self.head.vocab_size, self.head)
-        return logs_of_all_replicas(self.metrics) | surplus_log(tokens)
+        return logs_of_all_replicas(self.metrics)
 
     def make_train_function(self, force: bool = False) -> None:
-        if force or self.train_function is None:
-            super().make_train_function(True)
-            function = raising_on_surplus(self.train_function, self.head.max_tokens)
-            check = self._untracked.check
-            self.train_function = check.raising(function) if check else function
+        if not force and self.train_function is not None:
+            return
+        if not self.head.num_sampled and self.likely is None and type(self.head) is SampledSoftmax:
+            raise ValueError(
+                "Without `likely`, `num_sampled` must be 1 or more. Received: 0 in the head. Give "
+                "the SequenceModel a `likely` layer, or the head a sample size."
+            )
+        super().make_train_function(True)
+        state, strategy = self._untracked, self.distribute_strategy
+        function = state.id_order.warning(self.train_function, strategy)
+        if self.jit_compile:
+            function = state.bad_input.raising(function, strategy)
+        self.train_function = state.check.raising(function, strategy) if state.check else function
 
     def make_test_function(self, force: bool = False) -> None:
         if force or self.test_function is None:
             super().make_test_function(True)
-            self.test_function = raising_on_surplus(self.test_function, self.head.max_tokens)
+            metrics = self._untracked.metrics
+            self.test_function = metrics.warning(self.test_function, self.distribute_strategy)
 
     def _score(self, data: Nested, training: bool) -> _Scored:
         """Runs the body and the loss, and logs this replica's share."""
@@ -292,11 +331,13 @@ class SequenceModel(ModelHooks, keras.Model):
                 f"sample_weight). Received: {type(y).__name__}."
             )
         hidden = self(x, training=training, logits=False)
+        y = with_known_rank(y, len(hidden.shape))
         warn_of_lost_time_axis(x, y, hidden)
+        warn_of_first_step_only(y, hidden)
         likely = None
         if training and self.likely is not None:
             likely = self.likely(pad_ragged(x, self.body))
-        weights = from_sample_weight(sample_weight)
+        weights = from_sample_weight(with_known_rank(sample_weight, 2))
         by_step = weights is not None and weights.shape[1:].as_list() not in ([], [1])
         if not by_step and self.head.ignore_class is None and not is_ragged(y):
             warn_of_lost_mask(self.body, hidden)
@@ -376,11 +417,17 @@ class SequenceModel(ModelHooks, keras.Model):
 
     def get_compile_config(self) -> Config:
         config = super().get_compile_config()
-        return config and config | self._untracked.metrics.get_config()
+        if not config:
+            return config
+        undecayed = undecayed_positions(self.optimizer, self.trainable_variables)
+        return config | self._untracked.metrics.get_config() | {"undecayed": undecayed}
 
     def compile_from_config(self, config: Config) -> None:
-        self.compile(**keras.saving.deserialize_keras_object(config))
+        arguments = keras.saving.deserialize_keras_object(config)
+        undecayed = arguments.pop("undecayed", [])
+        self.compile(**arguments)
         if self.built and self.optimizer is not None:
+            exclude_positions(self.optimizer, self.trainable_variables, undecayed)
             self.optimizer.build(self.trainable_variables)
 
 

@@ -1,4 +1,4 @@
-"""What a forward pass leaves behind, for the check of a step."""
+"""What a forward pass leaves behind, for the checks of a step."""
 
 import contextlib
 import threading
@@ -23,8 +23,10 @@ class Recording:
             for variable in (layer.moving_mean, layer.moving_variance)
         ]
 
-    def running(self) -> contextlib.AbstractContextManager[None]:
-        """Records the calls inside. It adds no op."""
+    def running(self, keeps_outputs: bool) -> contextlib.AbstractContextManager[None]:
+        """Records the calls inside, if `keeps_outputs`. It adds no op."""
+        if not keeps_outputs:
+            return contextlib.nullcontext()
         thread, graph = threading.get_ident(), tf.compat.v1.get_default_graph()
 
         def record(layer: keras.Layer, result: object) -> None:

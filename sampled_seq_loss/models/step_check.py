@@ -1,7 +1,4 @@
-"""`SequenceModel(check_finite=True)`: skips a step with a fault, and reports it afterwards.
-
-XLA cannot raise an error, so the step leaves its findings in a variable.
-"""
+"""`SequenceModel(check_finite=True)`: skips a step with a fault, and reports it afterwards."""
 
 import dataclasses
 
@@ -22,8 +19,8 @@ from sampled_seq_loss.diagnostics.faults import (
     may_have_faults,
     name_of,
 )
+from sampled_seq_loss.models.findings import Findings, StepFunction
 from sampled_seq_loss.models.recording import Recording
-from sampled_seq_loss.models.surplus import Logs, StepFunction
 
 _LINES = 3
 # The first faults, then the first tensor with bad padding. A row has that tensor's number,
@@ -48,32 +45,24 @@ class Step:
 class StepCheck:
     """One model's findings, on each replica."""
 
-    def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self._strategy, self._wordings = strategy, list[tuple[str, str]]()
-        with tf.init_scope(), strategy.scope():
-            own = tf.VariableSynchronization.ON_READ
-            self._findings = tf.Variable(np.zeros(_SHAPE, np.int64), False, synchronization=own)
+    def __init__(self) -> None:
+        self._findings, self._wordings = Findings(_SHAPE, tf.int64), list[tuple[str, str]]()
 
     @without_autograph
-    def inspect(self, model: keras.Model, step: Step) -> tf.Tensor:
+    def inspect(self, model: keras.Model, step: Step, has_bad_input: Flag) -> tf.Tensor:
         """Whether any replica has a fault. Only if this one may have, it looks at every tensor."""
         may_overflow = faults.skips_overflows(model.optimizer)
         forward = may_have_faults([step.losses, step.tokens.weights, *step.added])
         backward = may_have_faults([x for x in step.gradients if x is not None])
         in_doubt = forward | (backward & tf.logical_not(may_overflow))
-        if step.tokens.surplus is not None:  # That has its own error.
-            in_doubt &= step.tokens.surplus == 0
         findings = tf.cond(
-            in_doubt,
+            in_doubt & tf.logical_not(has_bad_input),  # That has its own error.
             lambda: self._summarise(_tensors_of(model, step, may_overflow)),
             lambda: tf.zeros(_SHAPE, tf.int64),
         )
         found = findings[0, 0] > 0
         stops = sum_over_replicas(tf.cast(found, tf.float32)) > 0
-        findings = tf.where(stops & ~found, tf.constant(_ELSEWHERE, tf.int64), findings)
-        earlier = self._findings.read_value()
-        self._findings.assign(tf.where(earlier[0, 0] == 0, findings, earlier))
-        step.recording.undo_if(stops)
+        self._findings.keep(tf.where(stops & ~found, tf.constant(_ELSEWHERE, tf.int64), findings))
         return stops
 
     def _summarise(self, tensors: list[CheckedTensor]) -> tf.Tensor:
@@ -91,20 +80,12 @@ class StepCheck:
         nans, infs, *_, padded = tf.unstack(summaries, axis=1)
         return tf.gather(rows, tf.concat([first(nans + infs > 0, _LINES), first(padded > 0, 1)], 0))
 
-    def raising(self, function: StepFunction) -> StepFunction:
+    def raising(self, function: StepFunction, strategy: tf.distribute.Strategy) -> StepFunction:
         """Wraps a Keras step function, to raise what it has found."""
+        return self._findings.reading(function, strategy, self._raise)
 
-        def run(*args: object) -> Logs:
-            logs = function(*args)
-            copies = self._strategy.experimental_local_results(self._findings)
-            findings = [copy.numpy() for copy in copies]
-            if not any(rows[0, 0] for rows in findings):
-                return logs
-            for copy in copies:
-                copy.assign(tf.zeros(_SHAPE, tf.int64))
-            raise tf.errors.InvalidArgumentError(None, None, self._describe(findings))
-
-        return run
+    def _raise(self, findings: list[np.ndarray]) -> None:
+        raise tf.errors.InvalidArgumentError(None, None, self._describe(findings))
 
     def _describe(self, findings: list[np.ndarray]) -> str:
         opening = "A training step met NaN or infinity, and its update was skipped."

@@ -21,11 +21,15 @@ from sampled_seq_loss.base.tensors import type_of_sums
 from sampled_seq_loss.base.tracing import without_autograph
 from sampled_seq_loss.base.types import Config, Gradient, ScalarLike, Variable
 from sampled_seq_loss.optimizers.clipping import clip
+from sampled_seq_loss.optimizers.decay import exclude_positions, undecayed_positions
+from sampled_seq_loss.optimizers.rounding import HALF_TYPES, round_stochastically
 from sampled_seq_loss.optimizers.updating import Rows, Whole
 
 LearningRate: TypeAlias = (
     float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], ScalarLike]
 )
+# A schedule may ask for all of the weights to decay, which has no logarithm.
+_MOST_DECAY = 1 - 2**-40
 
 
 class _State(NamedTuple):
@@ -53,7 +57,8 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
     So `v` is the second moment that Adam would have, and the row makes at once the movement that
     Adam's momentum would spread over the next steps. Lazy Adam drops most of that movement.
 
-    Gradients are summed over replicas and repeated rows first, then clipped, and stay sparse.
+    Gradients are summed over replicas and repeated rows first, then clipped, and stay sparse. A
+    half-precision variable is rounded stochastically, so that it keeps small updates on average.
 
     Args:
         learning_rate: A number, a Keras schedule, or a function without arguments.
@@ -115,6 +120,19 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
         self.sparse_only = _read_patterns(sparse_only)
         self._strategy = tf.distribute.get_strategy()
         self._names: list[str] = []
+        # What is known of `exclude_from_weight_decay`: its names, and from `build` on, positions.
+        self._undecayed_names: tuple[str, ...] = ()
+        self._undecayed: tuple[int, ...] = ()
+
+    def exclude_from_weight_decay(
+        self, var_list: Sequence[Variable] | None = None, var_names: Sequence[str] | None = None
+    ) -> None:
+        """Leaves these variables, and those whose names match, out of the weight decay.
+
+        Call it before the first update. Saving the optimiser keeps the choice.
+        """
+        super().exclude_from_weight_decay(var_list, var_names)
+        self._undecayed_names, self._undecayed = tuple(var_names or ()), ()
 
     def build(self, variables: Sequence[Variable]) -> None:
         if self.built:
@@ -129,7 +147,9 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
                     f"Each of `sparse_only` must match a variable's name. Received: {pattern!r}, "
                     f"for the variables {names}."
                 )
+        exclude_positions(self, variables, self._undecayed)
         super().build(variables)
+        self._undecayed = tuple(undecayed_positions(self, variables))
         self._names = names if self.sparse_only else []
         self._states = [
             list(self._new_state(variable, any(re.search(x, name) for x in self.sparse_only)))
@@ -191,7 +211,7 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
         rate, step = tf.cast(learning_rate, tf.float64), tf.cast(self.iterations, tf.float64) + 1
         weight_decay = self.weight_decay if has_weight_decay(self, variable) else 0.0
 
-        tick = tf.stack([1.0, tf.math.log1p(-rate * weight_decay)])
+        tick = tf.stack([1.0, tf.math.log1p(-tf.minimum(rate * weight_decay, _MOST_DECAY))])
         clock, stamps = tf.convert_to_tensor(state.clock.assign_add(tick)), part.read(state.stamps)
         elapsed = clock - stamps
         kept, lost = self._decay(elapsed, state.velocity)
@@ -213,7 +233,17 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
         change = direction * tf.cast(size, dtype) / denominator
         if weight_decay:
             change += lost * tf.cast(part.read(variable), dtype)
-        part.subtract(variable, tf.cast(change, variable.dtype))
+        self._subtract(part, variable, change)
+
+    def _subtract(self, part: Rows | Whole, variable: Variable, change: tf.Tensor) -> None:
+        dtype = tf.as_dtype(variable.dtype)
+        if dtype not in HALF_TYPES:
+            part.subtract(variable, change)
+            return
+        # The seed follows from the saved state, so replicas agree and a resumed run repeats.
+        seed = tf.stack([tf.cast(self.iterations, tf.int64), variable_index(self, variable)])
+        exact = tf.cast(part.read(variable), change.dtype) - change
+        part.replace(variable, round_stochastically(exact, dtype, seed))
 
     def _decay(self, elapsed: tf.Tensor, like: tf.Variable) -> tuple[tf.Tensor, tf.Tensor]:
         """The share of each row's second moment that is kept, and of its weights that is lost."""
@@ -228,6 +258,10 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
         names = "beta_1", "beta_2", "epsilon"
         config = {name: getattr(self, name) for name in names}
         config |= {"sparse_only": list(self.sparse_only), "variable_names": list(self._names)}
+        config |= {
+            "undecayed": list(self._undecayed),
+            "undecayed_names": list(self._undecayed_names),
+        }
         return super().get_config() | config
 
     @classmethod
@@ -236,8 +270,10 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
     ) -> "RowAdam":
         config = dict(config)
         names = config.pop("variable_names", [])
+        undecayed, undecayed_names = config.pop("undecayed", []), config.pop("undecayed_names", [])
         optimizer = super().from_config(config, custom_objects)
-        optimizer._names = list(names)
+        optimizer.exclude_from_weight_decay(var_names=undecayed_names)
+        optimizer._names, optimizer._undecayed = list(names), tuple(undecayed)
         return optimizer
 
 

@@ -17,6 +17,8 @@ class Whole:
     def subtract(self, variable: tf.Variable, values: tf.Tensor) -> None:
         variable.assign_sub(values)
 
+    replace = write
+
 
 class Rows:
     """The rows of a sparse gradient that `merge_rows` has merged."""
@@ -35,4 +37,9 @@ class Rows:
 
     def subtract(self, variable: tf.Variable, values: tf.Tensor) -> None:
         variable.scatter_sub(tf.IndexedSlices(values, self._written))
+        self._runtime.allow_shared_reads(variable)
+
+    def replace(self, variable: tf.Variable, values: tf.Tensor) -> None:
+        """`write` for a variable of the model."""
+        self.write(variable, values)
         self._runtime.allow_shared_reads(variable)

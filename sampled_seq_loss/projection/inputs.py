@@ -26,6 +26,7 @@ class OutputLayer:
     bias: TableLike | None
     similarity: Similarity = "dot"
     temperature: ScalarLike = 1.0
+    soft_cap: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,9 @@ def read_projection(
     """Validates `layer`, against the shape and type of `hidden` too."""
     runtime = current_runtime()
     table = read_table(layer.embeddings, layer.bias, hidden.shape, runtime, names)
-    scorer = read_scorer(layer.similarity, layer.temperature, hidden.dtype, table.dtype, runtime)
+    scorer = read_scorer(
+        layer.similarity, layer.temperature, layer.soft_cap, hidden.dtype, table.dtype, runtime
+    )
     return Projection(layer, table, scorer, runtime)
 
 

@@ -11,7 +11,7 @@ from typing import TypeAlias, get_args
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import as_scalar, is_number, one_of
+from sampled_seq_loss.base.checks import as_scalar, is_number, one_of, require_number
 from sampled_seq_loss.base.guards import fail_if, nan_where
 from sampled_seq_loss.base.runtime import Runtime
 from sampled_seq_loss.base.tensors import drop, type_of_sums
@@ -26,12 +26,18 @@ def _unchanged(values: tf.Tensor) -> tf.Tensor:
     return values
 
 
+def _capped(logits: tf.Tensor, cap: float) -> tuple[tf.Tensor, TensorMap]:
+    squashed = tf.tanh(logits / cap)
+    return cap * squashed, lambda upstream: upstream * (1 - tf.square(squashed))
+
+
 @dataclasses.dataclass(frozen=True)
 class Scorer:
     """`logits(product(queries(hidden), keys(rows)), offsets(bias))`, and its gradient."""
 
     cosine: bool
     temperature: tf.Tensor | None  # None for 1
+    soft_cap: float | None
     dtype: tf.DType  # That of sums and logits, which is never half precision.
     product_dtype: tf.DType  # That in which matrices are multiplied.
     dropped_logit: float = -math.inf
@@ -60,8 +66,8 @@ class Scorer:
     ) -> tuple[tf.Tensor, TensorMap]:
         """The logits, and the function from their gradient to that of `products + offsets`.
 
-        A transform acts on `products + offsets`, before the corrections and the drops. Without
-        one they are folded into the offsets, which saves passes over the large matrix.
+        A transform such as the cap acts on `products + offsets`, before the corrections and drops.
+        Those are folded into the offsets, which saves passes over the large matrix.
 
         Args:
             products: Those of queries and keys.
@@ -70,14 +76,18 @@ class Scorer:
             dropped: Like `offsets`, flags for the classes that get no probability.
             spread: Turns a tensor like `offsets` into one that broadcasts to `products`.
         """
+        backward: TensorMap = _unchanged
+        if self.soft_cap is not None:
+            products, backward = _capped(products + spread(offsets), self.soft_cap)
+            offsets = tf.zeros_like(offsets)
         if corrections is not None:
             offsets += corrections
         if dropped is not None:
             offsets = drop(offsets, dropped, self.dropped_logit)
         offsets = spread(offsets)
         if (products.shape.rank, offsets.shape.rank) == (2, 1):
-            return tf.nn.bias_add(products, offsets), _unchanged  # Faster than `+` on the CPU.
-        return products + offsets, _unchanged
+            return tf.nn.bias_add(products, offsets), backward  # Faster than `+` on the CPU.
+        return products + offsets, backward
 
     def operand(self, matrix: tf.Tensor) -> tf.Tensor:
         """`matrix` in the type that `product` multiplies in."""
@@ -111,26 +121,32 @@ class Scorer:
 def read_scorer(
     similarity: Similarity,
     temperature: ScalarLike,
+    soft_cap: float | None,
     hidden_dtype: tf.DType,
     table_dtype: tf.DType,
     runtime: Runtime,
 ) -> Scorer:
     """Validates the options that shape the logits."""
-    check_logit_options(similarity, temperature)
+    check_logit_options(similarity, temperature, soft_cap)
     dtype = type_of_sums(hidden_dtype, table_dtype)
     # Only XLA multiplies half-precision matrices into a float32 result.
     halves = runtime.compiled and dtype == tf.float32
     return Scorer(
         cosine=similarity == "cosine",
         temperature=_read_temperature(temperature, dtype),
+        soft_cap=None if soft_cap is None else float(soft_cap),
         dtype=dtype,
         product_dtype=hidden_dtype if halves else dtype,
     )
 
 
-def check_logit_options(similarity: Similarity, temperature: ScalarLike) -> None:
+def check_logit_options(
+    similarity: Similarity, temperature: ScalarLike, soft_cap: float | None
+) -> None:
     """Validates as much of them as is known before any tensor is."""
     one_of("similarity", similarity, get_args(Similarity))
+    if soft_cap is not None:
+        require_number("soft_cap", soft_cap, "above 0, or None", lambda x: x > 0)
     if is_number(temperature) and not 0 < float(temperature) < math.inf:
         raise ValueError(_TEMPERATURE_RULE.format(value=temperature))
 

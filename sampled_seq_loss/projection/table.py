@@ -7,7 +7,7 @@ from typing import Protocol, TypeAlias
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import as_tensor
+from sampled_seq_loss.base.checks import as_tensor, require_positive_int
 from sampled_seq_loss.base.indexing import with_dense_gradient
 from sampled_seq_loss.base.names import ArgumentNames
 from sampled_seq_loss.base.private_apis import shards_of, unwrap_variable
@@ -130,6 +130,13 @@ def read_table(
             f"embeddings {(table.vocab_size, table.hidden_size)}."
         )
     return StoredTable(table.shards, bias_shards, runtime)
+
+
+def check_vocab_size(vocab_size: int) -> None:
+    """Requires a number of classes whose ids fit their type, before anything is allocated."""
+    require_positive_int("vocab_size", vocab_size)
+    if vocab_size > MAX_VOCAB_SIZE:
+        raise ValueError(f"`vocab_size` must be at most {MAX_VOCAB_SIZE}. Received: {vocab_size}.")
 
 
 def first_ids(shards: Sequence[Shard]) -> list[int]:

@@ -5,13 +5,13 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import require_positive_int
 from sampled_seq_loss.base.names import ArgumentNames
 from sampled_seq_loss.base.tracing import without_autograph
 from sampled_seq_loss.base.types import DenseOrRagged
 from sampled_seq_loss.batch.packing import pack_labels
 from sampled_seq_loss.batch.padding import Padding, from_sample_weight
 from sampled_seq_loss.batch.sequences import with_time_axis
+from sampled_seq_loss.projection.table import check_vocab_size
 
 _SEQUENCES_AT_A_TIME = 1024
 _NAMES = ArgumentNames(
@@ -41,7 +41,7 @@ def count_labels(
         >>> count_labels(dataset, 5, ignore_class=0).tolist()
         [0, 1, 0, 3, 0]
     """
-    require_positive_int("vocab_size", vocab_size)
+    check_vocab_size(vocab_size)
     if not isinstance(dataset, tf.data.Dataset):
         raise TypeError(
             "`dataset` must be a tf.data.Dataset; for an array use np.bincount. "

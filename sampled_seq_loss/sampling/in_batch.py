@@ -6,7 +6,7 @@ import keras
 import numpy.typing as npt
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import require_number
+from sampled_seq_loss.base.checks import require_int, require_number
 from sampled_seq_loss.base.keras_objects import restore, serializable
 from sampled_seq_loss.base.runtime import Runtime, current_runtime
 from sampled_seq_loss.base.seeds import other_seed
@@ -72,6 +72,7 @@ class InBatchSampler:
     def __call__(self, request: SampleRequest) -> Draw:
         """Ids `[G, S]`, and the expected counts of the labels `[N]` and of the ids `[G, S]`."""
         require_classes(self.counts, request.vocab_size)
+        require_int("num_sampled", request.num_sampled, 1, tf.int32.max)
         labels, places = tf.cast(request.labels, tf.int32), request.num_sampled
         if self._share < 1:
             places = min(max(round(places * self._share), 1), places - 1)

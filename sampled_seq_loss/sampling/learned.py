@@ -7,11 +7,12 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import require_number, require_positive_int
+from sampled_seq_loss.base.checks import require_number
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, serializable
 from sampled_seq_loss.base.private_apis import unwrap_variable
 from sampled_seq_loss.base.replicas import local_copy
 from sampled_seq_loss.base.types import Config
+from sampled_seq_loss.projection.table import check_vocab_size
 from sampled_seq_loss.sampling.request import Draw, SampleRequest
 from sampled_seq_loss.sampling.samplers import SortedSampler
 
@@ -44,7 +45,7 @@ class LearnedUnigramSampler(keras.layers.Layer):
 
     def __init__(self, vocab_size: int, power: float = 0.75, **kwargs: Any) -> None:
         require_tensorflow_backend("LearnedUnigramSampler")
-        require_positive_int("vocab_size", vocab_size)
+        check_vocab_size(vocab_size)
         require_number("power", power, "from 0 to 1", lambda x: 0 <= x <= 1)
         super().__init__(**kwargs)
         self.vocab_size, self.power = int(vocab_size), float(power)

@@ -38,7 +38,7 @@ def from_sampler(
     with tf.control_dependencies([bad_shape]):
         ids = tf.ensure_shape(draw[0], [tf.get_static_value(groups.count), request.num_sampled])
         draw = ids, *draw[1:]
-        return _validate(source, draw, bad_shape, tokens, groups, request.vocab_size, EMPTY)
+        return _validate(source, draw, bad_shape, tokens, groups, request.vocab_size)
 
 
 def from_values(
@@ -66,7 +66,7 @@ def from_values(
         flat_shape = [math.prod(ids_shape[:-1]), num_sampled]
         ids, counts = (tf.gather(tf.reshape(x, flat_shape), groups.cells) for x in (ids, counts))
         draw = ids, tf.reshape(tokens.pick(label_counts), [-1]), counts
-    return _validate(source, draw, bad_shape, tokens, groups, vocab_size, None)
+    return _validate(source, draw, bad_shape, tokens, groups, vocab_size)
 
 
 def empty_draw(tokens: Tokens, groups: Groups) -> ValidDraw:
@@ -104,16 +104,13 @@ def _validate(
     tokens: Tokens,
     groups: Groups,
     vocab_size: int,
-    empty: int | None,
 ) -> ValidDraw:
     given_ids, label_counts, counts = draw
     ids, not_an_id = as_whole_numbers("ids", given_ids, vocab_size)
     counts, bad_counts = _usable(counts, tokens.hidden.dtype)
     usable_label_counts, bad_label_counts = _usable(label_counts, tokens.hidden.dtype)
-    invalid = not_an_id | bad_counts
-    if empty is not None:
-        is_empty = is_ignored(given_ids, empty)
-        ids, invalid = tf.where(is_empty, EMPTY, ids), invalid & ~is_empty
+    is_empty = is_ignored(given_ids, EMPTY)
+    ids, invalid = tf.where(is_empty, EMPTY, ids), (not_an_id | bad_counts) & ~is_empty
     bad_groups = fail_if(
         invalid,
         f"In {source}, ids must be in [0, V) with V={vocab_size} and have positive, finite "

@@ -94,6 +94,7 @@ def decode(
     num_frequent: int = 0,
     similarity: Similarity = "dot",
     temperature: ScalarLike = 1.0,
+    soft_cap: float | None = None,
 ) -> Decoded:
     """Generates a sequence for each start id: greedily, by sampling, or by beam search.
 
@@ -134,6 +135,7 @@ def decode(
         num_frequent: The ids below this are on every shortlist, at less cost than listing them.
         similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
         temperature: A positive number or scalar tensor that divides the logits.
+        soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.
 
     Returns:
         The ids, lengths and scores of each row's best sequence, and of all W hypotheses.
@@ -158,7 +160,7 @@ def decode(
 
     # The first step is outside the loop: it may create variables, and shows how the state changes.
     hidden, after = call_step(step, rows.flat(beam.last), before, *rows)
-    layer = OutputLayer(embeddings, bias, similarity, temperature)
+    layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
     projection = read_projection(layer, hidden, STEP_NAMES)
     endings = Endings(read_end_ids(end_id, projection.table.vocab_size), limits[:, None], penalty)
     choices = read_choices(projection, hidden, restriction, always=endings.end_ids)

@@ -7,7 +7,14 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.guards import nan_where
 from sampled_seq_loss.base.tracing import without_autograph
-from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, Similarity, TableLike, TensorLike
+from sampled_seq_loss.base.types import (
+    DenseOrRagged,
+    RaggedLike,
+    ScalarLike,
+    Similarity,
+    TableLike,
+    TensorLike,
+)
 from sampled_seq_loss.batch.padding import Padding
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.blocks import Block
@@ -29,6 +36,8 @@ def label_ranks(
     ignore_class: int | None = None,
     max_tokens: int | None = None,
     similarity: Similarity = "dot",
+    temperature: ScalarLike = 1.0,
+    soft_cap: float | None = None,
     exclude: RaggedLike | None = None,
 ) -> DenseOrRagged:
     """Each label's exact rank among the classes that are not excluded, computed in blocks.
@@ -48,6 +57,8 @@ def label_ranks(
         max_tokens: The most real tokens that a batch may have. Under XLA the call then pays for
             that many, and not for all `B * T` positions.
         similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
+        temperature: A positive number or scalar tensor that divides the logits.
+        soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.
         exclude: Ids that are not ranked: `[K]` for the batch or `[B, K]` for each row, dense or
             ragged. -1 is padding.
 
@@ -65,7 +76,7 @@ def label_ranks(
         >>> label_ranks([[1, 2, -1]], tf.ones([1, 3, 1]), table, ignore_class=-1).numpy().tolist()
         [[2.0, 3.0, inf]]
     """
-    layer = OutputLayer(embeddings, bias, similarity)
+    layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
     padding = Padding(weights, lengths, ignore_class, max_tokens)
     tokens, projection = pack_inputs(labels, hidden, layer, padding, exclude, several=False)
     ahead, has_nan = _count_ahead(tokens, projection)

@@ -8,7 +8,7 @@ from sampled_seq_loss.base.checks import as_tensor, require_positive_int
 from sampled_seq_loss.base.guards import nan_where
 from sampled_seq_loss.base.tensors import EMPTY, size_of
 from sampled_seq_loss.base.tracing import without_autograph
-from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, Similarity, TableLike
+from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, ScalarLike, Similarity, TableLike
 from sampled_seq_loss.batch.sequences import is_ragged, to_grid
 from sampled_seq_loss.batch.states import read_states
 from sampled_seq_loss.projection.inputs import OutputLayer, read_projection
@@ -44,10 +44,13 @@ def top_k(
     shortlist: RaggedLike | None = None,
     num_frequent: int = 0,
     similarity: Similarity = "dot",
+    temperature: ScalarLike = 1.0,
+    soft_cap: float | None = None,
 ) -> TopK:
-    """The `k` classes with the highest `similarity(hidden, embeddings[c]) + bias[c]`, exactly.
+    """The `k` classes with the highest logits for each hidden state, exactly.
 
-    The classes are visited in blocks, so the `[N, V]` logits never exist.
+    A logit is `(similarity(hidden, embeddings[c]) + bias[c]) / temperature`. The classes are
+    visited in blocks, so the `[N, V]` logits never exist.
 
     Args:
         hidden: `[B, H]`, or `[B, T, H]`, dense or ragged.
@@ -60,6 +63,8 @@ def top_k(
         shortlist: `[K]`, `[B, K]` or `[B, J, K]` ids to choose from, ragged or filled up with -1.
         num_frequent: The ids below this are on every shortlist, at less cost than listing them.
         similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
+        temperature: A positive number or scalar tensor that divides the logits.
+        soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.
 
     Returns:
         `(values, indices)`, each `[B, k]` or `[B, T, k]`, best first and without a gradient. Of
@@ -73,7 +78,9 @@ def top_k(
     """
     require_positive_int("k", k)
     states = read_states(hidden)
-    projection = read_projection(OutputLayer(embeddings, bias, similarity), states.values)
+    projection = read_projection(
+        OutputLayer(embeddings, bias, similarity, temperature, soft_cap), states.values
+    )
     if k > projection.table.vocab_size:
         raise ValueError(f"`k` must be at most V={projection.table.vocab_size}. Received: {k}.")
     if shortlist is not None and not states.one_step:

@@ -102,9 +102,9 @@ def test_a_compiled_keras_model_raises_on_an_overflow_and_keeps_its_weights():
 
     state = [*model.trainable_variables, *model.optimizer.variables]
     before = [variable.numpy() for variable in state]
-    for call in (model.fit, model.evaluate):
-        with pytest.raises(tf.errors.InvalidArgumentError, match=r"=12 real tokens. Received: 15"):
-            call(*too_long, verbose=0)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"=12 real tokens. Received: 15"):
+        model.fit(*too_long, verbose=0)
+    assert_all_close(*([one.evaluate(*too_long, verbose=0)] for one in (model, twin)), 1e-4)
     assert_all_close([variable.numpy() for variable in state], before, 0)
     assert np.isfinite(model.evaluate(*fits, verbose=0)).all()
     assert (

@@ -1,0 +1,52 @@
+"""How a Keras step tells the host what it saw. Under XLA it can neither raise nor warn."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+Logs: TypeAlias = dict[str, tf.Tensor]
+StepFunction: TypeAlias = Callable[..., Logs]
+
+
+class Findings:
+    """Some numbers on each replica, all zero until a step has something to say."""
+
+    def __init__(self, shape: Sequence[int], dtype: tf.DType) -> None:
+        self._nothing = np.zeros(shape, dtype.as_numpy_dtype)
+        self._variable: tf.Variable | None = None
+        self._copies: Sequence[tf.Variable] = ()
+
+    def keep(self, values: tf.Tensor) -> None:
+        """Leaves `values` for the host, unless those of an earlier step are still waiting."""
+        if self._variable is not None:
+            earlier = self._variable.read_value()
+            self._variable.assign(
+                tf.where(tf.reduce_any(tf.not_equal(earlier, 0)), earlier, values)
+            )
+
+    def reading(
+        self,
+        function: StepFunction,
+        strategy: tf.distribute.Strategy,
+        react: Callable[[list[np.ndarray]], None],
+        wanted: Callable[[], bool] = lambda: True,
+    ) -> StepFunction:
+        """Wraps a step function that is not traced yet, to hand `react` each replica's findings."""
+        if self._variable is None:
+            with tf.init_scope(), strategy.scope():
+                own = tf.VariableSynchronization.ON_READ
+                self._variable = tf.Variable(self._nothing, False, synchronization=own)
+                self._copies = strategy.experimental_local_results(self._variable)
+
+        def run(*args: object) -> Logs:
+            logs = function(*args)
+            findings = [copy.numpy() for copy in self._copies] if wanted() else []
+            if any(values.any() for values in findings):
+                for copy in self._copies:
+                    copy.assign(self._nothing)
+                react(findings)
+            return logs
+
+        return run

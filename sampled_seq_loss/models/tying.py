@@ -1,0 +1,113 @@
+"""Tying the head to an embedding: which of its tables and caps apply, and what cannot be copied."""
+
+import warnings
+from collections.abc import Callable
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from sampled_seq_loss.base.indexing import with_dense_gradient
+from sampled_seq_loss.base.names import ArgumentNames
+from sampled_seq_loss.base.private_apis import unwrap_variable
+from sampled_seq_loss.base.types import Shape
+
+_PROBED_IDS = 16
+# Relative to the largest number compared. Half precision rounds by up to 0.4%.
+_TOLERANCE = 0.02
+
+
+def check_tie(tie_to: keras.layers.Embedding | None, vocab_size: int) -> None:
+    """Requires None, or an embedding with a row for each class."""
+    if tie_to is None:
+        return
+    if not isinstance(tie_to, keras.layers.Embedding):
+        raise TypeError(f"`tie_to` must be a keras.layers.Embedding. Received: {tie_to!r}.")
+    if tie_to.input_dim != vocab_size:
+        raise ValueError(
+            f"`tie_to` must have vocab_size={vocab_size} rows. Received: {tie_to.input_dim}."
+        )
+
+
+def read_width(shape: Shape, tie_to: keras.layers.Embedding | None, names: ArgumentNames) -> int:
+    """H, from the shape of the hidden states that a layer is built for."""
+    width = shape[-1] if len(shape) > 1 else None
+    if width is None:
+        raise ValueError(
+            f"{names.hidden} must be [B, T, H] or [N, H] with H known. Received: shape {shape}."
+        )
+    if tie_to is not None and width != tie_to.output_dim:
+        advice = f"End the body with Dense({tie_to.output_dim})."
+        if width == tie_to.input_dim:
+            advice = "That is already one logit for each class, so leave off the body's projection."
+        raise ValueError(
+            f"{names.hidden} must have the width of `tie_to`, {tie_to.output_dim}. Received: "
+            f"shape {shape}. {advice}"
+        )
+    return width
+
+
+# Keras and KerasHub each have a ReversibleEmbedding, so these go by its attributes.
+def cap_of(tie_to: keras.layers.Embedding | None) -> float | None:
+    """The soft cap of the layer's own logits."""
+    return getattr(tie_to, "logit_soft_cap", None)
+
+
+def has_reverse_table(tie_to: keras.layers.Embedding | None) -> bool:
+    """Whether the layer makes its logits from a second table."""
+    return not getattr(tie_to, "tie_weights", True)
+
+
+def reverse_table(tie_to: keras.layers.Embedding) -> tf.Tensor:
+    """That table as `[V, H]`. It is stored as `[H, V]`, so its gradient is dense."""
+    return with_dense_gradient(tf.transpose(unwrap_variable(tie_to.reverse_embeddings)))
+
+
+def warn_of_other_logits(
+    tie_to: keras.layers.Embedding, logits_of: Callable[[tf.Tensor], tf.Tensor]
+) -> None:
+    """Warns if a subclass computes something that `logits_of`, from its table alone, does not."""
+    caller = next(kind for kind in type(tie_to).__mro__ if "call" in vars(kind))
+    if caller.__module__.startswith("keras."):
+        return
+    with tf.init_scope():
+        if not tf.executing_eagerly():
+            return
+        try:
+            reverses = hasattr(tie_to, "tie_weights")
+            agrees = _has_logits(tie_to, logits_of) if reverses else _only_scales_and_shifts(tie_to)
+        except (TypeError, ValueError, tf.errors.InvalidArgumentError):
+            agrees = False  # It needs other inputs than ids, or gives another shape.
+    if not agrees:
+        warnings.warn(
+            f"`tie_to` is a {type(tie_to).__name__}, whose `call` gives something other than its "
+            "table would. The head scores with the raw table alone, so its logits leave that out.",
+            stacklevel=2,
+        )
+
+
+def _has_logits(
+    tie_to: keras.layers.Embedding, logits_of: Callable[[tf.Tensor], tf.Tensor]
+) -> bool:
+    hidden = tf.random.stateless_normal([1, 2, tie_to.output_dim], [0, 0])
+    return _close(_numbers(tie_to(hidden, reverse=True)), _numbers(logits_of(hidden)))
+
+
+def _only_scales_and_shifts(tie_to: keras.layers.Embedding) -> bool:
+    """A common factor, or a vector for the position, treats all classes alike."""
+    if sum(x.shape[:1] == (tie_to.input_dim,) for x in tie_to.trainable_weights) > 1:
+        return False  # A second vector for each id, though it may still be zero.
+    ids = np.linspace(1, tie_to.input_dim - 1, _PROBED_IDS).astype(np.int32)
+    outputs = _numbers(tie_to(tf.constant(ids[:, None])))[:, 0]
+    rows = _numbers(tf.gather(unwrap_variable(tie_to.embeddings), ids))
+    outputs, rows = outputs - outputs.mean(0), rows - rows.mean(0)
+    scale = np.sum(outputs * rows) / max(np.sum(rows * rows), np.finfo(np.float64).tiny)
+    return _close(outputs, rows * scale)
+
+
+def _numbers(tensor: tf.Tensor) -> np.ndarray:
+    return tf.cast(tensor, tf.float64).numpy()
+
+
+def _close(one: np.ndarray, other: np.ndarray) -> bool:
+    return bool(np.abs(one - other).max() <= _TOLERANCE * np.abs(one).max())

@@ -1,0 +1,103 @@
+"""A compiled training step with bad input changes nothing, and says what was wrong."""
+
+import contextlib
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import sampled_seq_loss as ssl
+from tests.small_models import H, V, make_data, make_model
+from tests.support import assert_all_close
+
+X, Y = make_data()
+BAD_Y = np.where(np.arange(20).reshape(4, 5) == 11, V, Y)
+BAD_LABEL = rf"`y` must be whole numbers in \[0, V\) with V={V}. Received: {V} at row 2, step 1"
+
+
+def state_of(model):
+    averages = [x for x in model.non_trainable_variables if "moving" in x.name]
+    return [x.numpy() for x in (*model.trainable_variables, *model.optimizer.variables, *averages)]
+
+
+@contextlib.contextmanager
+def raises_and_keeps(model, message):
+    before = state_of(model)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        yield
+    assert_all_close(state_of(model), before, 0)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: ssl.RowAdam(0.1, weight_decay=0.1),
+        lambda: keras.optimizers.Adam(0.1, use_ema=True, gradient_accumulation_steps=2),
+        lambda: ssl.RowLossScaleOptimizer(keras.optimizers.SGD(0.1, momentum=0.9), 8.0),
+    ],
+    ids=["RowAdam", "Adam", "loss scaling"],
+)
+def test_a_bad_label_with_any_optimiser(optimizer):
+    model = make_model(keras.layers.Dense(H), keras.layers.BatchNormalization(), tied=True)
+    model.compile(optimizer(), jit_compile=True)
+    model.train_on_batch(X, Y)
+    with raises_and_keeps(model, BAD_LABEL):
+        model.train_on_batch(X, BAD_Y)
+    before = model.head.bias.numpy()
+    assert np.isfinite(model.train_on_batch(X, Y)) and (model.head.bias.numpy() != before).any()
+
+
+def test_each_kind_of_bad_input_has_the_message_that_it_has_without_xla():
+    model = make_model(exclude=[5])
+    model.compile(ssl.RowAdam(0.1), jit_compile=True)
+    ones = np.ones(X.shape, np.float32)
+    model.train_on_batch(X, Y, ones)
+    for labels, weights, message in [
+        (Y, np.where(BAD_Y == V, np.inf, ones), "must be finite. Received: inf at row 2, step 1"),
+        (Y, -ones, r"must have a positive sum. Received: a sum of -11\.0"),
+        (np.where(BAD_Y == V, 5, Y), ones, "not be in `exclude`. Received: 5 at row 2, step 1"),
+    ]:
+        with raises_and_keeps(model, message):
+            model.train_on_batch(X, labels, weights)
+
+
+def test_a_bad_step_in_the_middle_of_an_execution():
+    model, twin = (make_model(num_sampled=V) for _ in range(2))
+    model.compile(keras.optimizers.SGD(0.1), jit_compile=True, steps_per_execution=3)
+    twin.compile(keras.optimizers.SGD(0.1), run_eagerly=True)
+    batches = tf.data.Dataset.from_tensor_slices((np.stack([X] * 3), np.stack([Y, BAD_Y, Y])))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=BAD_LABEL):
+        model.fit(batches, shuffle=False, verbose=0)
+    for _ in range(2):
+        twin.train_on_batch(X, Y)
+    assert_all_close(state_of(model), state_of(twin), 1e-5)
+
+
+def test_under_a_strategy_and_beside_the_nan_check():
+    with tf.distribute.OneDeviceStrategy("CPU:0").scope():
+        plain = make_model()
+        model = ssl.SequenceModel(plain.body, plain.head, check_finite=True)
+        optimizer = ssl.RowAdam(0.1)
+    model.compile(optimizer, jit_compile=True)
+    model.fit(X, Y, shuffle=False, verbose=0)
+    with raises_and_keeps(model, BAD_LABEL):
+        model.fit(X, BAD_Y, shuffle=False, verbose=0)
+    model.fit(X, Y, shuffle=False, verbose=0)
+    assert model.jit_compile and int(optimizer.iterations) == 2
+
+
+def test_a_guard_that_a_subclass_hides_in_a_branch():
+    class Branching(ssl.SampledSoftmax):
+        def loss(self, labels, hidden, **options):
+            losses, tokens = super().loss(labels % V, hidden, **options)
+            hidden_loss = tf.function(
+                lambda: ssl.full_softmax_loss(labels, hidden, self.embeddings)
+            )
+            return losses, tokens.mark_invalid(tf.math.is_nan(hidden_loss()))
+
+    model = ssl.SequenceModel(make_model().body, Branching(V, 8))
+    model.compile("sgd", jit_compile=True)
+    model.optimizer.build(model.trainable_variables)
+    with raises_and_keeps(model, "compile the model with jit_compile=False"):
+        model.train_on_batch(X, BAD_Y)

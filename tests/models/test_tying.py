@@ -1,0 +1,134 @@
+"""A head gives the logits, and keeps the rules, of the layer that it is tied to or made from."""
+
+import warnings
+
+import keras
+import pytest
+import tensorflow as tf
+
+import sampled_seq_loss as ssl
+from tests.small_models import H, V, make_data
+from tests.support import assert_all_close
+
+X, Y = make_data()
+
+
+@keras.saving.register_keras_serializable("tests")
+class Reversible(keras.layers.Embedding):
+    """Like KerasHub's layer, for the versions of Keras that lack their own."""
+
+    def __init__(self, *args, tie_weights=True, logit_soft_cap=None, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.tie_weights, self.logit_soft_cap = tie_weights, logit_soft_cap
+
+    def build(self, shape=None):
+        super().build(shape)
+        if not self.tie_weights:
+            self.reverse_embeddings = self.add_weight((H, V), "normal")
+
+    def call(self, inputs, reverse=False):
+        if not reverse:
+            return super().call(inputs)
+        kernel = tf.transpose(self.embeddings) if self.tie_weights else self.reverse_embeddings
+        logits, cap = tf.matmul(inputs, kernel), self.logit_soft_cap
+        return logits if cap is None else cap * tf.tanh(logits / cap)
+
+    def get_config(self):
+        own = {"tie_weights": self.tie_weights, "logit_soft_cap": self.logit_soft_cap}
+        return super().get_config() | own
+
+
+REVERSIBLE = getattr(keras.layers, "ReversibleEmbedding", Reversible)
+
+
+def tied_model(embed):
+    body = keras.Sequential([keras.Input([None], dtype="int32"), embed])
+    return ssl.SequenceModel(body, ssl.SampledSoftmax(V, 8, tie_to=embed, use_bias=False))
+
+
+@pytest.mark.filterwarnings("error:`tie_to` is a")
+@pytest.mark.parametrize("kind", dict.fromkeys([REVERSIBLE, Reversible]))
+@pytest.mark.parametrize("options", [{"logit_soft_cap": 0.5}, {"tie_weights": False}])
+def test_a_reversible_embedding_keeps_its_logits_through_training_and_saving(
+    kind, options, tmp_path
+):
+    embed = kind(V, H, embeddings_initializer=keras.initializers.RandomNormal(0, 1), **options)
+    model = tied_model(embed)
+    model.compile(ssl.RowAdam(0.1), run_eagerly=True)
+    before = [variable.numpy() for variable in embed.weights]
+    model.train_on_batch(X, Y)
+    assert all((x.numpy() != old).any() for x, old in zip(embed.weights, before, strict=True))
+    model.save(tmp_path / "model.keras")
+    expected = embed(embed(X), reverse=True).numpy()
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert_all_close([model(X), loaded(X)], [expected] * 2, 1e-5)
+
+
+def test_a_head_from_before_caps_and_reverse_tables_keeps_its_own_logits():
+    model = tied_model(REVERSIBLE(V, H, logit_soft_cap=0.001, tie_weights=False))
+    config = model.get_config()
+    for key in ("soft_cap", "reverse_table"):
+        del config["head"]["config"][key]
+    old = ssl.SequenceModel.from_config(config)
+    table = old.head.tie_to.embeddings.numpy()
+    assert_all_close([old(X)], [table[X] @ table.T], 1e-6)
+
+
+class Scaled(keras.layers.Embedding):
+    def call(self, ids):
+        return super().call(ids) * 3 + tf.range(tf.shape(ids)[1], dtype=tf.float32)[:, None]
+
+
+class WithFeatures(keras.layers.Embedding):
+    def call(self, ids):
+        return super().call(ids) + tf.gather(tf.eye(H), ids % H)
+
+
+class Doubled(Reversible):
+    def call(self, inputs, reverse=False):
+        return super().call(inputs, reverse) * 2
+
+
+@pytest.mark.parametrize(("kind", "count"), [(Scaled, 0), (WithFeatures, 1), (Doubled, 1)])
+def test_a_subclass_that_changes_the_logits_gets_a_warning(kind, count):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        tied_model(kind(V, H))
+    assert sum(f"`tie_to` is a {kind.__name__}" in str(x.message) for x in caught) == count
+
+
+def test_from_dense_trains_as_the_dense_layer_would_also_after_saving(tmp_path):
+    dense = keras.layers.Dense(
+        V,
+        kernel_regularizer=keras.regularizers.OrthogonalRegularizer(0.5, "rows"),
+        bias_regularizer=keras.regularizers.L2(0.3),
+        kernel_constraint=keras.constraints.MaxNorm(0.2, axis=0),
+        bias_constraint=keras.constraints.NonNeg(),
+        bias_initializer="normal",
+    )
+    body = keras.Sequential([keras.Input([None], dtype="int32"), keras.layers.Embedding(V, H)])
+    body.trainable = False
+    plain = keras.Sequential([body, dense])
+    plain(X)
+    ssl.SequenceModel(body, ssl.SampledSoftmax.from_dense(dense)).save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    plain.compile(keras.optimizers.SGD(0.5), loss, run_eagerly=True)
+    model.compile(keras.optimizers.SGD(0.5), run_eagerly=True)
+    assert model.train_on_batch(X, Y) == pytest.approx(plain.train_on_batch(X, Y), 1e-5)
+    back = model.head.to_dense()
+    assert_all_close(back.get_weights(), dense.get_weights(), 1e-5)
+    assert_all_close([sum(back.losses)], [sum(dense.losses)], 1e-5)
+
+
+def test_from_dense_keeps_what_is_frozen():
+    def trainable(dense, **options):
+        return [x.name for x in ssl.SampledSoftmax.from_dense(dense, **options).trainable_weights]
+
+    dense = keras.layers.Dense(V)
+    dense.build((None, H))
+    dense.kernel.trainable = False
+    assert trainable(dense) == ["bias"]
+    dense.trainable = False
+    assert trainable(dense) == [] and trainable(dense, trainable=True) == ["embeddings", "bias"]
+    assert not ssl.SampledSoftmax.from_dense(dense).to_dense().trainable
