@@ -33,6 +33,20 @@ def exact_loss(model, x=X, y=Y):
     return numpy_losses(numpy_logits(model, x), y)[y > 0].mean()
 
 
+def record_products(monkeypatch):
+    """A list that gets the number of entries in each result of an eager `tf.matmul`."""
+    sizes, matmul = [], tf.matmul
+
+    def recording(*args, **kwargs):
+        product = matmul(*args, **kwargs)
+        if tf.executing_eagerly():
+            sizes.append(product.shape.num_elements())
+        return product
+
+    monkeypatch.setattr(tf, "matmul", recording)
+    return sizes
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_evaluate_is_exact_and_weighted_by_token(mode, monkeypatch):
     monkeypatch.setattr(_evaluation, "_CHUNK_LOGITS", 1)
@@ -97,7 +111,7 @@ def test_fit_makes_the_update_of_the_merged_sampled_gradient(mode):
     assert_all_close([*history["loss"], *weights_of(model)], [*losses, *weights_of(twin)], 1e-4)
 
 
-def test_fit_and_evaluate_never_build_the_logits():
+def test_fit_and_evaluate_never_build_the_logits(monkeypatch):
     """They would take 20 TB."""
     vocab_size, tokens = 5_000_000, 1_000_000
     body = keras.Sequential([keras.Input([None], dtype="int32"), keras.layers.Embedding(V, 1)])
@@ -108,6 +122,26 @@ def test_fit_and_evaluate_never_build_the_logits():
     history = model.fit(x, x, validation_data=(x, y), verbose=0).history
     assert sorted(history) == ["loss", "val_accuracy", "val_loss", "val_perplexity"]
     assert history["val_loss"] == pytest.approx([np.log(vocab_size)], rel=0.01)
+
+    # Three real tokens would fit as logits, and any small logits give ln V. So here are many
+    # tokens and uneven logits, with the size of each matrix product noted.
+    vocab_size, rng = 50_000, np.random.default_rng(0)
+    model = ssl.SequenceModel(make_model().body, ssl.SampledSoftmax(vocab_size, 2))
+    model.head.embeddings.assign(rng.normal(size=[vocab_size, H]))
+    model.compile("sgd", metrics=["accuracy", ssl.Perplexity()], **EAGER)
+    x = rng.integers(1, V, [4, 256])
+    best = numpy_logits(model, np.arange(V)[None])[0].argmax(-1)
+    y = np.where(rng.random(x.shape) < 0.5, best[x], rng.integers(vocab_size, size=x.shape))
+    sizes = record_products(monkeypatch)
+    history = model.fit(x, y, validation_data=(x, y), verbose=0).history
+    assert sum(sizes) >= x.size * vocab_size, "The logits no longer come from tf.matmul."
+    assert max(sizes) < x.size * vocab_size / 4
+
+    logits = numpy_logits(model, np.arange(V)[None])[0]  # A row for each input id.
+    loss = np.mean(np.logaddexp.reduce(logits, -1)[x] - logits[x, y])
+    expected = [loss, np.exp(loss), np.mean(logits.argmax(-1)[x] == y)]
+    actual = [history[f"val_{name}"][0] for name in ("loss", "perplexity", "accuracy")]
+    assert actual == pytest.approx(expected, rel=1e-4) and 0 < expected[2] < 1
 
 
 def test_predict_needs_no_labels():
