@@ -4,7 +4,15 @@ import tensorflow as tf
 
 import sampled_seq_loss as ssl
 from tests import reference
-from tests.support import LOSSES, MODES, NEGATIVES, make_batch, run
+from tests.support import (
+    LOSSES,
+    MODES,
+    NEGATIVES,
+    assert_all_close,
+    loss_and_gradients,
+    make_batch,
+    run,
+)
 
 COUNTS = np.random.default_rng(0).permutation(np.r_[0, 0, 3000 // np.arange(1, 39) ** 2])
 SAMPLERS = {
@@ -136,6 +144,20 @@ def test_a_sampler_may_follow_the_hidden_states(mode):
         return LOSSES["sequence"](*batch.inputs, lengths=lengths, sampler=sampler)
 
     assert float(run(mode, loss, batch.lengths)) == pytest.approx(float(loss(batch.lengths)))
+
+    # The same draw in NumPy. It is a constant, so no gradient flows through its counts.
+    scores = np.exp(0.1 * (batch.hidden * batch.real[..., None]).sum(1) @ batch.table.T)
+    ids, counts = np.argsort(-scores)[:, :5], 5 * scores / scores.sum(1, keepdims=True)
+    values = ids, *(np.take_along_axis(counts, x, 1) for x in (batch.labels, ids))
+
+    def expected(*arrays):
+        return reference.sampled(batch.labels, *arrays, batch.real, values, "sequence").sum() / 8
+
+    actual = loss_and_gradients(
+        mode, LOSSES["sequence"], batch, lengths=batch.lengths, sampler=sampler
+    )
+    arrays = batch.inputs[1:]
+    assert_all_close(actual, [expected(*arrays), *reference.gradients(expected, *arrays)], 1e-7)
 
 
 @pytest.mark.parametrize(
