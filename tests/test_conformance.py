@@ -1,6 +1,6 @@
 """Every public name, in every way of running it, against its own eager float64 result.
 
-The other test files tie the eager results to independent references.
+`REFERENCES` and the other test files tie the eager results to independent references.
 """
 
 import functools
@@ -13,12 +13,14 @@ import tensorflow as tf
 import sampled_seq_loss as ssl
 from sampled_seq_loss import compat
 from sampled_seq_loss.base import seeds as _seeds
-from tests.support import SEED, make_batch, mirrored, run
+from tests import reference
+from tests.support import SEED, assert_all_close, make_batch, mirrored, run
 
 # Every number here is exact in half precision, so that only the arithmetic differs.
 BATCH = make_batch(lengths=(4, 1, 3))
 HIDDEN, TABLE, BIAS = (np.round(x * 8) / 8 for x in BATCH.inputs[1:])
 WEIGHTS = np.round(BATCH.weights * 2) / 2
+FIXED_IDS, FIXED_COUNTS = np.array([0, 2, 3, 7, 10]), np.arange(12, 0, -1) / 16
 
 
 def seed():
@@ -37,9 +39,9 @@ class Case(tf.Module):
     def logits(self, hidden):
         return tf.gather(hidden, [0, 1, 2] * 4, axis=2) + self.bias
 
-    def head(self):
+    def head(self, **options):
         policy = self.table.dtype.name
-        head = ssl.SampledSoftmax(12, 5, dtype=policy)
+        head = ssl.SampledSoftmax(12, 5, dtype=policy, **options)
         head.build([None, 3])
         head.embeddings.assign(self.table)
         head.bias.assign(self.bias)
@@ -77,7 +79,15 @@ def learned_sampler(case):
 
 def unigram_bias(case):
     case.start = tf.Variable(lambda: ssl.UnigramBias(np.arange(12))([12], case.bias.dtype))
-    return lambda labels, hidden, weights: tf.identity(case.start)
+    cooled = ssl.UnigramBias(np.arange(12)[::-1], temperature=0.5)
+    # The second is made inside the call, so that it is traced and compiled.
+    return lambda labels, hidden, weights: tf.stack([case.start, cooled([12], hidden.dtype)])
+
+
+def unigram_bias_in_numpy():
+    counts = np.r_[0.5, 1:12]
+    logs = np.log(counts / counts.sum())
+    return np.stack([logs, 0.5 * logs[::-1]])
 
 
 def merge_rows(case):
@@ -118,11 +128,42 @@ def layer(case):
     return use
 
 
+def fixed_sampler(request):
+    """The same draw on each replica, with unequal counts."""
+    return FIXED_IDS[None], tf.gather(FIXED_COUNTS, request.labels), FIXED_COUNTS[FIXED_IDS][None]
+
+
 def model(case):
     policy = case.table.dtype.name
     body = keras.Sequential([keras.Input([None, 3], dtype=policy), keras.layers.ReLU(dtype=policy)])
-    built = ssl.SequenceModel(body, case.head(), dtype=policy)
-    return lambda labels, hidden, weights: built(hidden)
+    built = ssl.SequenceModel(body, case.head(sampler=fixed_sampler), dtype=policy)
+    built.compile(keras.optimizers.SGD(1.0))
+    built.optimizer.build(built.trainable_variables)
+    case.tracked += [x.value for x in (*built.optimizer.variables, *built.metrics_variables)]
+
+    def use(labels, hidden, weights):
+        """The loss of a training step, and then the exact loss and the logits."""
+        losses = []
+        for step in (built.train_step, built.test_step):
+            built.reset_metrics()
+            losses.append(step((tf.stop_gradient(hidden), labels, weights))["loss"])
+        logits = tf.reshape(built(hidden), [-1])
+        return tf.concat([tf.cast(tf.stack(losses), logits.dtype), logits], 0)
+
+    return use
+
+
+def model_in_numpy():
+    labels, states, total = BATCH.labels, np.maximum(HIDDEN, 0), WEIGHTS.sum()
+    draw = FIXED_IDS, FIXED_COUNTS[labels], FIXED_COUNTS[FIXED_IDS]
+
+    def sampled(table, bias):
+        return reference.sampled(labels, states, table, bias, WEIGHTS, draw).sum() / total
+
+    slopes = reference.gradients(sampled, TABLE.copy(), BIAS.copy())
+    table, bias = TABLE - slopes[0], BIAS - slopes[1]
+    exact = reference.full(labels, states, table, bias, WEIGHTS).sum() / total
+    return np.r_[sampled(TABLE, BIAS), exact, (states @ table.T + bias).ravel()]
 
 
 def perplexity(case):
@@ -218,6 +259,7 @@ CASES = {
     "compat.SequenceLoss": sequence_loss_class,
     "compat.sampled_loss_function": sampled_loss_function,
 }
+REFERENCES = {"UnigramBias": unigram_bias_in_numpy, "SequenceModel": model_in_numpy}
 # They return NumPy arrays or Python objects, and so run in no graph.
 EAGER_ONLY = {"count_labels", "partition_corpus", "sampling_report"}
 # They exist to raise errors, which XLA cannot.
@@ -253,6 +295,11 @@ def test_no_public_name_is_missing():
     names = {*ssl.__all__, *(f"compat.{name}" for name in compat.__all__)} - {"compat"}
     assert set(CASES) == names - EAGER_ONLY
     assert {name for name in vars(ssl) if not name.startswith("_")} == set(ssl.__all__)
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+def test_the_eager_result_is_that_of_numpy(name):
+    assert_all_close([expected(name)[0]], [REFERENCES[name]()], 1e-6)
 
 
 @pytest.mark.parametrize("name", CASES)
