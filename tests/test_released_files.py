@@ -1,27 +1,65 @@
-"""Files from each release must open whole. To add a release's, run this module as a program."""
+"""Files from each release must open whole. `tests/released/write.py` adds a release's."""
 
-import pathlib
+import json
 
 import keras
 import numpy as np
 import pytest
 
-import sampled_seq_loss as ssl
-from tests.small_models import V, make_data, make_model
+from tests.released import RELEASES, models, name_of, programs
+from tests.released.models import X, Y, contents
 from tests.support import assert_all_close
 
-FOLDER = pathlib.Path(__file__).parent / "released"
-X, Y = make_data()
+
+def each(pattern):
+    """A test for each released file that matches. With none, it fails instead of being skipped."""
+    paths = [path for release in RELEASES for path in sorted(release.glob(pattern))]
+    assert paths, f"No release has {pattern}."
+    return pytest.mark.parametrize("path", paths, ids=name_of)
 
 
-def contents(model):
-    variables = [*model.weights, *model.optimizer.variables]
-    return [model.evaluate(X, Y, verbose=0), *(variable.numpy() for variable in variables)]
+def model_name(path):
+    return path.name.partition(".")[0]
 
 
-@pytest.mark.parametrize(
-    "path", sorted(FOLDER.glob("*/*.keras")), ids=lambda path: f"{path.parent.name}-{path.stem}"
-)
+def assert_arrays(actual, path):
+    with np.load(path) as expected:
+        assert_all_close(actual, list(expected.values()), 1e-5)
+
+
+def assert_figures(actual, path):
+    for name, expected in json.loads(path.read_text()).items():
+        np.testing.assert_allclose(actual[name], expected, rtol=1e-4, err_msg=name)
+
+
+def assert_restored(model, path):
+    model.run_eagerly = True
+    assert_arrays(contents(model), path.with_name(f"{model_name(path)}.npz"))
+    assert_figures(models.go_on(model), path.with_name(f"{model_name(path)}.json"))
+
+
+def scramble(variables):
+    """So that a variable that is not restored cannot be right by chance, as a seed would be."""
+    for variable in variables:
+        variable.assign(variable.numpy() + 3)
+
+
+def scrambled_model(path):
+    model = models.MODELS[model_name(path)]()
+    model.optimizer.build(model.trainable_variables)
+    scramble(models.variables_of(model))
+    return model
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=name_of)
+def test_every_class_that_a_release_could_save_has_a_file(release):
+    classes = set(json.loads((release / "interface.json").read_text())["saved classes"])
+    configs = [models.config_in(path) for path in release.glob("*.keras")]
+    assert classes - {value for _, value in models.settings(configs)} == set()
+    assert classes - set(models.registered_classes()) == set()
+
+
+@each("*.keras")
 def test_a_released_model_opens_whole_and_trains_on(path):
     model = keras.saving.load_model(path)
     model.run_eagerly = True
@@ -31,25 +69,48 @@ def test_a_released_model_opens_whole_and_trains_on(path):
     assert model.optimizer.iterations == 3
 
 
-def write(folder):
-    counts = np.arange(V, 0, -1)
-    mixed = ssl.InBatchSampler(counts, share=0.5, base=ssl.UnigramSampler(counts))
-    cases = {
-        "in_batch": ({"sampler": mixed, "tied": True}, ssl.RowAdam(0.1)),
-        "learned": (
-            {"sampler": ssl.LearnedUnigramSampler(V), "objective": "nce"},
-            ssl.RowLossScaleOptimizer(ssl.RowAdam(0.1)),
-        ),
-    }
-    folder.mkdir(parents=True)
-    for name, (options, optimizer) in cases.items():
-        plain = make_model(ignore_class=0, **options)
-        model = ssl.SequenceModel(plain.body, plain.head, check_finite=True)
-        model.compile(optimizer, metrics=[ssl.Perplexity()])
-        model.fit(X, Y, epochs=2, verbose=0)
-        model.save(folder / f"{name}.keras")
-        np.savez_compressed(folder / name, *contents(model))
+@each("*.keras")
+def test_a_released_model_keeps_its_settings_and_goes_on_as_it_would_have(path):
+    model = keras.saving.load_model(path)
+    saved = dict(models.settings(models.config_in(path)))
+    config = json.loads(json.dumps(keras.saving.serialize_keras_object(model)))
+    assert {key: value for key, value in models.settings(config) if key in saved} == saved
+    assert_restored(model, path)
 
 
-if __name__ == "__main__":
-    write(FOLDER / ssl.__version__)
+@each("*.weights.h5")
+def test_released_weights_load_into_a_new_model(path):
+    model = scrambled_model(path)
+    model.load_weights(path)
+    assert_restored(model, path)
+
+
+@each("*.ckpt.index")
+def test_a_released_checkpoint_restores_a_new_model(path):
+    model = scrambled_model(path)
+    models.checkpoint_of(model).read(str(path.with_suffix(""))).assert_consumed()
+    assert_restored(model, path)
+
+
+@each("loop")
+def test_a_released_checkpoint_restores_a_loop_of_your_own(path):
+    loop = models.Loop()
+    scramble(loop.variables)
+    loop.checkpoint.read(str(path / "checkpoint")).assert_consumed()
+    assert_arrays(loop.contents(), path / "contents.npz")
+    assert_figures(loop.go_on(), path / "figures.json")
+
+
+@each("examples/*")
+def test_an_example_resumes_from_its_released_checkpoint(path, tmp_path):
+    """The checkpoint holds the vocabularies too, and the program refuses it if they differ."""
+    steps = programs.RESUMED_STEP
+    resumed, output = programs.train(path.name, tmp_path, steps, path / "checkpoint.npz")
+    assert f"Resumed from runs/{path.name}-sampled at step {programs.SAVED_STEP}" in output
+    perplexity = json.loads((path / "figures.json").read_text())["perplexity"]
+    assert programs.perplexity_in(output) == pytest.approx(perplexity, abs=0.011)
+    with np.load(resumed) as actual, np.load(path / "resumed.npz") as expected:
+        names = [name for name in expected if name != "settings"]
+        assert_all_close([actual[x] for x in names], [expected[x] for x in names], 1e-4)
+        old, new = (json.loads(file["settings"].item()) for file in (expected, actual))
+        assert new["vocabulary"] == old["vocabulary"]

@@ -1,0 +1,61 @@
+"""The example programs, run as a user runs them, for their checkpoints and their flags."""
+
+import pathlib
+import re
+import shutil
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+PROGRAMS = ("distributed", "language_model", "playlist", "translate")
+
+# For each program that saves: a name for its training file, and the text.
+PAIRS = [("one", "eins"), ("two, three", "zwei, drei"), ("five", "fünf"), ("Four!", "Vier!")]
+TEXTS = {
+    "language_model": ("text.txt", "".join(f"{a} {b} {c}\n" for a, b in PAIRS for c, _ in PAIRS)),
+    "playlist": ("lists.csv", "".join(f"{i % 7},{i % 5 + 1},{i % 3 + 9}\n" for i in range(16))),
+    "translate": ("pairs.tsv", "".join(f"{a} {c}\t{b} {d}\n" for a, b in PAIRS for c, d in PAIRS)),
+}
+SMALL = ["--hidden_size=4", "--batch_size=4", "--num_sampled=5", "--learning_rate=0.05"]
+SAVED_STEP, RESUMED_STEP = 3, 4
+
+
+def run(program, *flags, folder=None):
+    command = [sys.executable, EXAMPLES / f"{program}.py", *flags]
+    return subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8")
+
+
+def train(program, folder, steps, checkpoint=None):
+    """Runs in `folder` up to a step. Returns the new checkpoint's path, and what was printed."""
+    name, text = TEXTS[program]
+    (folder / name).write_text(text, "utf-8")
+    path = folder / "runs" / f"{program}-sampled" / "checkpoint.npz"
+    if checkpoint is not None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(checkpoint, path)
+    result = run(program, f"--train={name}", f"--steps={steps}", *SMALL, folder=folder)
+    assert result.returncode == 0, result.stderr
+    return path, result.stdout
+
+
+def perplexity_in(output):
+    return float(re.findall(r"perplexity ([\d.]+)", output)[-1])
+
+
+def flags_of(program):
+    """Each flag's type, default, bounds and choices, without the flags of absl and TensorFlow."""
+    result = run(program, "--helpxml")
+    assert "<AllFlags>" in result.stdout, result.stderr
+    flags = {}
+    for flag in ElementTree.fromstring(result.stdout).iter("flag"):
+        if flag.findtext("file").startswith(("absl.", "tensorflow.")):
+            continue
+        entry = {key: flag.findtext(key) for key in ("type", "default")}
+        for key in ("lower_bound", "upper_bound"):
+            if flag.find(key) is not None:
+                entry[key] = float(flag.findtext(key))
+        if choices := [choice.text for choice in flag.iter("enum_value")]:
+            entry["choices"] = choices
+        flags[flag.findtext("name")] = entry
+    return dict(sorted(flags.items()))
