@@ -11,12 +11,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-import corpus
-import lexicon
 import proposals
 import sampled_seq_loss
-import training
 import transformer
+from text_data import batching, lexicon
+from text_data.batching import Batch, Example
+from text_data.vocabulary import PAD, UNKNOWN
+from text_training import options, progress
 
 _WARM_UP_SHARE, _LAST_RATE_SHARE = 0.04, 0.02
 # Turns are short enough for all to meet the same load, and long enough to keep the cache warm.
@@ -27,8 +28,8 @@ _STEPS_PER_TURN = 10
 class Task:
     """A corpus as ids, and how long to train on it."""
 
-    train: Sequence[corpus.Example]
-    valid: Sequence[corpus.Example]
+    train: Sequence[Example]
+    valid: Sequence[Example]
     source_size: int | None
     counts: np.ndarray
     batch_size: int
@@ -59,9 +60,9 @@ class Run:
         self.task, self.method, self.steps = task, method, round(task.steps * method.stretch)
         self.step, self.seconds = 0, 0.0
         self.curve: list[tuple[float, float]] = []  # Seconds of training, and perplexity.
-        keras.utils.set_random_seed(training.SEED.value)
-        model = transformer.Transformer(task.source_size, task.counts, training.HIDDEN_SIZE.value)
-        model(tuple(map(tf.constant, corpus.pad(task.train[:1]))))
+        keras.utils.set_random_seed(options.SEED.value)
+        model = transformer.Transformer(task.source_size, task.counts, options.HIDDEN_SIZE.value)
+        model(tuple(map(tf.constant, batching.pad(task.train[:1]))))
         self.model, self.proposal = model, method.proposal and method.proposal(model)
         self.optimizer = method.optimizer(_schedule(self.steps))
         self.optimizer.build(model.trainable_variables)
@@ -85,23 +86,23 @@ class Run:
         self.step, self.seconds = step, self.seconds + time.perf_counter() - start
 
     def validate(self) -> None:
-        batches = corpus.batches(self.task.valid, self.task.batch_size, 0)
+        batches = batching.batches(self.task.valid, self.task.batch_size, 0)
         total, count = np.array([self._score(batch) for batch in batches], np.float64).sum(0)
         self.curve.append((self.setup_seconds + self.seconds, float(np.exp(total / count))))
 
     def report(self, **options: Any) -> Any:
         """The `sampling_report` of a batch of evenly spaced training examples."""
         train, size = self.task.train, self.task.batch_size
-        batch = corpus.pad(train[:: max(len(train) // size, 1)][:size])
+        batch = batching.pad(train[:: max(len(train) // size, 1)][:size])
         inputs = *self._forward(tuple(map(tf.constant, batch))), self.model.table, self.model.bias
         if self.method.translations:
             options["likely"] = tf.gather(self.lexicon, batch[0])
-        return sampled_seq_loss.sampling_report(*inputs, ignore_class=corpus.PAD, **options)
+        return sampled_seq_loss.sampling_report(*inputs, ignore_class=PAD, **options)
 
-    def _make_batches(self) -> Iterator[tuple[corpus.Batch, np.ndarray]]:
+    def _make_batches(self) -> Iterator[tuple[Batch, np.ndarray]]:
         """Each batch, with the classes of its part of the corpus if there are parts."""
         for epoch in itertools.count():
-            seed, examples = [training.SEED.value, epoch], self.task.train
+            seed, examples = [options.SEED.value, epoch], self.task.train
             parts = [(slice(None), np.zeros(0, np.int32))]
             if self.method.max_classes:
                 order = np.random.default_rng(seed).permutation(len(examples))
@@ -109,7 +110,7 @@ class Run:
                 targets = [example[-1] for example in examples]
                 parts = sampled_seq_loss.partition_corpus(targets, self.method.max_classes)
             for rows, classes in parts:
-                for batch in corpus.batches(examples[rows], self.task.batch_size, seed):
+                for batch in batching.batches(examples[rows], self.task.batch_size, seed):
                     yield batch, classes
 
     def _forward(self, batch: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, tf.Tensor]:
@@ -127,7 +128,7 @@ class Run:
 
     def _loss(self, batch: tuple[tf.Tensor, ...], classes: tf.Tensor) -> tf.Tensor:
         (labels, hidden), method = self._forward(batch), self.method
-        table, bias, real = self.model.table, self.model.bias, labels != corpus.PAD
+        table, bias, real = self.model.table, self.model.bias, labels != PAD
         if method.num_sampled is None:
             states = tf.reshape(hidden, [-1, hidden.shape[-1]])
             logits = tf.nn.bias_add(tf.matmul(states, table, transpose_b=True), bias)
@@ -136,20 +137,20 @@ class Run:
             )
             weights = tf.cast(tf.reshape(real, [-1]), losses.dtype)
             return tf.reduce_sum(losses * weights) / tf.reduce_sum(weights)
-        seed = tf.stack([training.SEED.value, tf.cast(self.optimizer.iterations, tf.int32)])
+        seed = tf.stack([options.SEED.value, tf.cast(self.optimizer.iterations, tf.int32)])
         likely = classes if method.max_classes else None
         if method.translations:
             likely = tf.gather(self.lexicon, batch[0])
         elif self.proposal:
             likely = self.proposal(hidden[real], method.num_sampled, seed)
-        options: dict[str, Any] = {"num_sampled": method.num_sampled, "likely": likely}
+        choice: dict[str, Any] = {"num_sampled": method.num_sampled, "likely": likely}
         return sampled_seq_loss.sampled_softmax_loss(
-            labels, hidden, table, bias, ignore_class=corpus.PAD, seed=seed, **options
+            labels, hidden, table, bias, ignore_class=PAD, seed=seed, **choice
         )
 
     def _score_batch(self, batch: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, tf.Tensor]:
         labels, hidden = self._forward(batch)
-        known = (labels != corpus.PAD) & (labels != corpus.UNKNOWN)
+        known = (labels != PAD) & (labels != UNKNOWN)
         total = sampled_seq_loss.full_softmax_loss(
             labels, hidden, self.model.table, self.model.bias, weights=known, reduction="sum"
         )
@@ -162,7 +163,7 @@ def _schedule(steps: int) -> Any:
         0.0,
         steps - warm_up,
         _LAST_RATE_SHARE,
-        warmup_target=training.LEARNING_RATE.value,
+        warmup_target=options.LEARNING_RATE.value,
         warmup_steps=max(warm_up, 1),
     )
 
@@ -170,7 +171,7 @@ def _schedule(steps: int) -> Any:
 def race(runs: Sequence[Run], points: int) -> None:
     """Trains the runs in turns, and validates each `points` times at even distances."""
     turns = math.ceil(runs[0].task.steps / _STEPS_PER_TURN / points)
-    with training.progress_bar("Turns", total=points * turns) as bar:
+    with progress.progress_bar("Turns", total=points * turns) as bar:
         for turn in range(1, points * turns + 1):
             for run in runs:
                 run.train_to(run.steps * turn // (points * turns))

@@ -14,15 +14,17 @@ from absl import flags
 
 import harness
 import timing
-import training
 import translate
+from launching import command_line
 
 
 def main() -> None:
     data = translate.read_data()
     model, batches = translate.resume_and_train(data), data.source_batches()
     contenders = {"all words": False, "shortlist": True}
-    functions = [translate.decoding(model, data, shortlist) for shortlist in contenders.values()]
+    functions = [
+        translate.make_translate(model, data, shortlist) for shortlist in contenders.values()
+    ]
     for function in functions:
         function(batches[0])
     outputs: list[list[Any]] = [[], []]
@@ -40,4 +42,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     flags.mark_flag_as_required("train")
-    training.run(main)
+    command_line.run(main)

@@ -14,15 +14,17 @@ import keras
 import matplotlib.figure
 from absl import app, flags
 
-import bitext
 import contest
-import corpus
 import harness
 import language_model
-import next_token
 import proposals
-import training
 from contest import Method
+from launching import command_line
+from text_data import files
+from text_data.bitext import Bitext
+from text_data.errors import InputError
+from text_data.vocabulary import Vocabulary
+from text_training import options, windows
 
 PAIRS = flags.DEFINE_list("pairs", None, "TRAIN,VALID: sentence pairs, as for translate.py.")
 TEXT = flags.DEFINE_list("text", None, "TRAIN,VALID: text with blanks between its tokens.")
@@ -66,15 +68,15 @@ _PLOTTED = (_FULL, *_STATIC[::2], _LONGER, _EXACT)
 
 
 def translation(paths: Sequence[str]) -> contest.Task:
-    data = bitext.Bitext(*(corpus.read_pairs(path, _LONGEST_SENTENCE) for path in paths))
+    data = Bitext(*(files.read_pairs(path, _LONGEST_SENTENCE) for path in paths))
     sizes = {"batch_size": 128, "epochs": 2}
     return contest.Task(data.train, data.valid, len(data.source), data.target.counts, **sizes)
 
 
 def language(paths: Sequence[str]) -> contest.Task:
     parts = [language_model.read_text(path) for path in paths]
-    vocabulary = corpus.Vocabulary(parts[0])
-    train, valid = (next_token.encode(lines, vocabulary) for lines in parts)
+    vocabulary = Vocabulary(parts[0])
+    train, valid = (windows.encode(lines, vocabulary) for lines in parts)
     return contest.Task(train, valid, None, vocabulary.counts, batch_size=32, epochs=1)
 
 
@@ -127,7 +129,7 @@ def main() -> None:
     most = max(method.num_sampled or 0 for method in _FOR_PAIRS)
     for title, task, _, _ in contests:
         if len(task.counts) <= most:
-            raise corpus.InputError(
+            raise InputError(
                 f"{title} needs over {most:,} target words. Received: {len(task.counts):,}."
             )
     print(harness.describe_machine())
@@ -143,7 +145,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    flags.set_default(training.HIDDEN_SIZE, 128)
-    flags.set_default(training.LEARNING_RATE, 4e-3)
-    flags.set_default(training.TOKENIZED, True)
-    training.run(main)
+    flags.set_default(options.HIDDEN_SIZE, 128)
+    flags.set_default(options.LEARNING_RATE, 4e-3)
+    flags.set_default(options.TOKENIZED, True)
+    command_line.run(main)

@@ -6,9 +6,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-import corpus
-import decoder
 import sampled_seq_loss
+from text_data.vocabulary import PAD
+from text_models.embedding import tied_embedding
 
 _HEADS, _LONGEST = 4, 512
 
@@ -44,7 +44,7 @@ class _Stack(keras.layers.Layer):
 
     def __init__(self, vocab_size: int, width: int, has_memory: bool = False) -> None:
         super().__init__()
-        self.width, self.embed = width, decoder.embedding(vocab_size, width)
+        self.width, self.embed = width, tied_embedding(vocab_size, width)
         angles = np.arange(_LONGEST)[:, None] / 1000 ** np.linspace(0, 1, width // 2)
         self.positions = tf.constant(np.hstack([np.sin(angles), np.cos(angles)]), tf.float32)
         self.attend = _Attention(width)
@@ -84,6 +84,6 @@ class Transformer(keras.layers.Layer):
     def call(self, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:
         steps, context = tf.range(tf.shape(inputs[-1])[1]), None
         if self.encoder is not None:
-            offsets = tf.where(tf.equal(inputs[0], corpus.PAD), -1e9, 0.0)[:, None, None]
+            offsets = tf.where(tf.equal(inputs[0], PAD), -1e9, 0.0)[:, None, None]
             context = offsets, self.encoder(inputs[0], offsets)
         return self.decoder(inputs[-1], tf.where(steps > steps[:, None], -1e9, 0.0), context)

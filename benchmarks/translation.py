@@ -12,14 +12,18 @@ import numpy as np
 import tensorflow as tf
 from absl import flags
 
-import corpus
 import harness
 import sampled_seq_loss
 import speed
 import timing
-import training
 import translate
-from translator import Translator
+from launching import command_line
+from text_data import batching, files
+from text_data.batching import Batch
+from text_data.errors import InputError
+from text_data.vocabulary import PAD, Vocabulary
+from text_models.translator import Translator
+from text_training import options
 
 _WARM_UP, _STEPS = 2, 40
 
@@ -30,7 +34,7 @@ def no_loss(labels: Any, hidden: Any, weights: Any, table: Any, bias: Any) -> tf
 
 
 def make_step(
-    model: Translator, loss: Callable[..., tf.Tensor], batches: Sequence[corpus.Batch]
+    model: Translator, loss: Callable[..., tf.Tensor], batches: Sequence[Batch]
 ) -> Callable[[], Any]:
     """A step on the next batch: with `RowAdam` for our loss, and Keras's Adam for the others."""
     model(tuple(map(tf.constant, batches[0])))
@@ -41,7 +45,7 @@ def make_step(
     @tf.function(input_signature=[tf.TensorSpec([None, None], tf.int32)] * 2)
     def step(source: tf.Tensor, target: tf.Tensor) -> Any:
         labels = tf.cast(target[:, 1:], tf.int64)
-        weights = tf.cast(labels != corpus.PAD, tf.float32)
+        weights = tf.cast(labels != PAD, tf.float32)
         with tf.GradientTape() as tape:
             hidden = model((source, target[:, :-1]))
             value = loss(labels, hidden, weights, model.table.value, model.bias.value)
@@ -55,7 +59,7 @@ def make_step(
     return lambda: step(*next(remaining))
 
 
-def report(title: str, batches: list[corpus.Batch], make_model: Callable[[], Any]) -> None:
+def report(title: str, batches: list[Batch], make_model: Callable[[], Any]) -> None:
     contenders = {
         "ours": speed.ours,
         "flattened tf.nn and Adam": speed.flattened,
@@ -74,28 +78,28 @@ def report(title: str, batches: list[corpus.Batch], make_model: Callable[[], Any
 
 
 def main() -> None:
-    pairs = corpus.read_pairs(training.TRAIN.value, translate.MAX_LENGTH.value)
-    source, target = (corpus.Vocabulary(side) for side in zip(*pairs, strict=True))
+    pairs = files.read_pairs(options.TRAIN.value, translate.MAX_LENGTH.value)
+    source, target = (Vocabulary(side) for side in zip(*pairs, strict=True))
     examples = [(source.encode(one), target.encode(other)) for one, other in pairs]
-    size, count = training.BATCH_SIZE.value, _WARM_UP + timing.scaled(_STEPS)
+    size, count = options.BATCH_SIZE.value, _WARM_UP + timing.scaled(_STEPS)
     if len(target) <= speed.NUM_SAMPLED or len(examples) < size * count:
-        raise corpus.InputError(
+        raise InputError(
             f"--train must have {size * count:,} pairs and over {speed.NUM_SAMPLED:,} target "
             f"words. Received: {len(examples):,} and {len(target):,}."
         )
 
     def make_model() -> Translator:
         keras.utils.set_random_seed(0)
-        return Translator(len(source), target, training.HIDDEN_SIZE.value)
+        return Translator(len(source), target, options.HIDDEN_SIZE.value)
 
     print(f"{harness.describe_machine()}; V={len(target):,}")
     picks = np.random.default_rng(0).permutation(len(examples))[: size * count].reshape(count, -1)
-    report("Random batches", [corpus.pad([examples[i] for i in x]) for x in picks], make_model)
+    report("Random batches", [batching.pad([examples[i] for i in x]) for x in picks], make_model)
     report(
-        "Batches of similar lengths", list(corpus.batches(examples, size, 0))[:count], make_model
+        "Batches of similar lengths", list(batching.batches(examples, size, 0))[:count], make_model
     )
 
 
 if __name__ == "__main__":
     flags.mark_flag_as_required("train")
-    training.run(main)
+    command_line.run(main)

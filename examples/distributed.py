@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 from absl import app, flags
 
-import cluster
 import sampled_seq_loss
+from launching import cluster
 
 STRATEGY = flags.DEFINE_enum(
     "strategy", "mirrored", ["mirrored", "multi_worker", "parameter_server"], "Where to train."

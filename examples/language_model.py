@@ -14,10 +14,16 @@ import tokenize
 import numpy as np
 from absl import flags
 
-import corpus
-import next_token
-import training
-from next_token import WINDOW, KerasLoop, encode
+import sampled_seq_loss
+from launching import command_line
+from text_data import files
+from text_data.batching import Example
+from text_data.errors import InputError
+from text_data.files import Words
+from text_data.vocabulary import BOUNDARY, PAD, UNKNOWN, Vocabulary
+from text_models import next_token
+from text_training import options, progress, resuming, splits, windows
+from text_training.keras_loop import KerasLoop
 
 COMPARE = flags.DEFINE_bool("compare", None, "Train with both losses, and save nothing.")
 SECONDS = flags.DEFINE_float("seconds", 45, "With --compare, each loss's time.", lower_bound=0)
@@ -27,27 +33,25 @@ _SKIPPED_FOLDERS = {"site-packages", "dist-packages", "test", "tests", "idle_tes
 _LIBRARY_VALID_LINES = 1000
 
 
-def read_text(path: str) -> list[corpus.Words]:
-    lines = [corpus.tokenize(line, training.TOKENIZED.value) for _, line in corpus.read_lines(path)]
+def read_text(path: str) -> list[Words]:
+    lines = [files.tokenize(line, options.TOKENIZED.value) for _, line in files.read_lines(path)]
     if not lines:
-        raise corpus.InputError(f"{path} has no text.")
+        raise InputError(f"{path} has no text.")
     return lines
 
 
-def read_standard_library() -> tuple[list[corpus.Words], list[corpus.Words]]:
+def read_standard_library() -> tuple[list[Words], list[Words]]:
     """Training lines, and validation lines from other files."""
-    root, files = pathlib.Path(sysconfig.get_path("stdlib")), []
+    root, modules = pathlib.Path(sysconfig.get_path("stdlib")), []
     for path in sorted(root.rglob("*.py")):
         if _SKIPPED_FOLDERS.isdisjoint(path.relative_to(root).parts):
             with tokenize.open(path) as file:
-                files.append([words for line in file if (words := corpus.tokenize(line))])
-    train, valid = ([line for file in part for line in file] for part in corpus.hold_out(files))
+                modules.append([words for line in file if (words := files.tokenize(line))])
+    train, valid = ([line for lines in part for line in lines] for part in files.hold_out(modules))
     return train, valid[:: len(valid) // _LIBRARY_VALID_LINES + 1]
 
 
-def compare(
-    train: list[corpus.Example], valid: list[corpus.Example], vocabulary: corpus.Vocabulary
-) -> None:
+def compare(train: list[Example], valid: list[Example], vocabulary: Vocabulary) -> None:
     """Gives each loss the same time, from the same weights and on the same batches."""
     rows: list[str] = []
 
@@ -56,10 +60,10 @@ def compare(
             return trainer.step >= last_step or trainer.timed_seconds > SECONDS.value
 
         def after_step(loss: float) -> bool:
-            training.show_step(bar, trainer, loss)
+            progress.show_step(bar, trainer, loss)
             return is_done()
 
-        with training.progress_bar(title, initial=trainer.step) as bar:
+        with progress.progress_bar(title, initial=trainer.step) as bar:
             while not is_done():
                 trainer.train_epoch(after_step)
         if trainer.step >= last_step or math.isinf(last_step):
@@ -79,39 +83,44 @@ def compare(
 
 def wants_comparison() -> bool:
     """Unless told, the program compares when no flag asks for a model of one's own."""
-    one_model = (training.LOSS, training.EPOCHS, training.STEPS, training.CHECKPOINT_DIR, SAMPLES)
+    one_model = (options.LOSS, options.EPOCHS, options.STEPS, options.CHECKPOINT_DIR, SAMPLES)
     given = [f"--{flag.name}" for flag in one_model if flag.present]
     if COMPARE.value and given:
-        raise corpus.InputError(f"--compare runs for --seconds, and takes no {', '.join(given)}.")
-    return not (given or training.TRAIN.value) if COMPARE.value is None else COMPARE.value
+        raise InputError(f"--compare runs for --seconds, and takes no {', '.join(given)}.")
+    return not (given or options.TRAIN.value) if COMPARE.value is None else COMPARE.value
+
+
+def show_samples(model: sampled_seq_loss.SequenceModel, vocabulary: Vocabulary) -> None:
+    prompts = np.full([SAMPLES.value, 1], BOUNDARY, np.int32)
+    lines = next_token.generate(
+        model, prompts, windows.WINDOW.value, sample=True, end_id=BOUNDARY, exclude=[PAD, UNKNOWN]
+    )
+    for ids in lines:
+        print(f"sample: {vocabulary.decode(ids)}")
 
 
 def main() -> None:
     comparing = wants_comparison()
-    if training.TRAIN.value:
-        train_lines, valid_lines = training.read_splits(read_text)
-    elif training.VALID.value:
-        raise corpus.InputError("--valid needs --train.")
+    if options.TRAIN.value:
+        train_lines, valid_lines = splits.read_splits(read_text)
+    elif options.VALID.value:
+        raise InputError("--valid needs --train.")
     else:
         train_lines, valid_lines = read_standard_library()
-    vocabulary = corpus.Vocabulary(train_lines)
-    train, valid = encode(train_lines, vocabulary), encode(valid_lines, vocabulary)
-    training.describe(train, valid, len(vocabulary))
+    vocabulary = Vocabulary(train_lines)
+    train, valid = (windows.encode(lines, vocabulary) for lines in (train_lines, valid_lines))
+    splits.describe(train, valid, len(vocabulary))
     if comparing:
         compare(train, valid, vocabulary)
         return
-    trainer = KerasLoop(train, vocabulary, training.LOSS.value)
-    training.resume_and_train("language_model", trainer, valid, [vocabulary], WINDOW)
-    starts, never = np.full([SAMPLES.value, 1], corpus.BOUNDARY), [corpus.PAD, corpus.UNKNOWN]
-    for ids in trainer.write(
-        starts, WINDOW.value, sample=True, end_id=corpus.BOUNDARY, exclude=never
-    ):
-        print(f"sample: {vocabulary.decode(ids)}")
+    trainer = KerasLoop(train, vocabulary, options.loss_name())
+    resuming.resume_and_train("language_model", trainer, valid, [vocabulary], windows.WINDOW)
+    show_samples(trainer.model, vocabulary)
 
 
 if __name__ == "__main__":
-    flags.adopt_module_key_flags(training)
-    flags.adopt_module_key_flags(next_token)
-    flags.set_default(training.HIDDEN_SIZE, 128)
-    flags.set_default(training.LEARNING_RATE, 5e-3)
-    training.run(main)
+    flags.adopt_module_key_flags(options)
+    flags.adopt_module_key_flags(windows)
+    flags.set_default(options.HIDDEN_SIZE, 128)
+    flags.set_default(options.LEARNING_RATE, 5e-3)
+    command_line.run(main)

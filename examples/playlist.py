@@ -12,35 +12,40 @@ import numpy as np
 import tensorflow as tf
 from absl import flags
 
-import corpus
-import next_token
 import sampled_seq_loss
-import training
+from launching import command_line
+from text_data import batching, files
+from text_data.errors import InputError
+from text_data.files import Words
+from text_data.vocabulary import BOUNDARY, PAD, UNKNOWN, Vocabulary
+from text_models import next_token
+from text_training import options, resuming, splits, windows
+from text_training.keras_loop import KerasLoop
 
 START = flags.DEFINE_list("start", None, "Items between commas. By default, a validation line's.")
 LENGTH = flags.DEFINE_integer("length", 10, "How many items to add.", 1, 10_000)
 K = flags.DEFINE_integer("k", 10, "The cut-off of recall and NDCG.", lower_bound=1)
 
-_RESERVED = [corpus.PAD, corpus.UNKNOWN, corpus.BOUNDARY]
+_RESERVED = [PAD, UNKNOWN, BOUNDARY]
 _GENRES, _SONGS_PER_GENRE, _PLAYLISTS, _SONGS_PER_PLAYLIST = 100, 50, 20_000, 12
 
 
-def read_playlists(path: str) -> list[corpus.Words]:
+def read_playlists(path: str) -> list[Words]:
     """Each line's ids, which stand between blanks, commas or semicolons, and may be quoted."""
     playlists = []
-    for number, line in corpus.read_lines(path):
-        spaced = " ".join(corpus.tokenize(line.replace(",", " ").replace(";", " "), True))
+    for number, line in files.read_lines(path):
+        spaced = " ".join(files.tokenize(line.replace(",", " ").replace(";", " "), tokenized=True))
         try:
             items = next(csv.reader([spaced], delimiter=" ", strict=True), [])
         except csv.Error as error:
-            raise corpus.InputError(f"{path}, line {number}: {error}.") from None
+            raise InputError(f"{path}, line {number}: {error}.") from None
         playlists.append([word for item in items for word in item.split()])
     if not any(len(items) > 1 for items in playlists):
-        raise corpus.InputError(f"{path} has no line with two or more items.")
+        raise InputError(f"{path} has no line with two or more items.")
     return [items for items in playlists if items]
 
 
-def make_up_playlists() -> list[corpus.Words]:
+def make_up_playlists() -> list[Words]:
     """Each keeps to one genre, and prefers its popular songs."""
     rng = np.random.default_rng(0)
     keenness = rng.gumbel(size=[_PLAYLISTS, _SONGS_PER_GENRE]) - np.log1p(range(_SONGS_PER_GENRE))
@@ -64,52 +69,73 @@ def ranks_of_last_items(
             last[:, 0], hidden, head.embeddings, head.bias, exclude=seen, weights=possible
         )
 
-    window = next_token.WINDOW.value
+    window = windows.WINDOW.value
     examples = [(ids[:-2][-window:], _RESERVED + ids[:-2], ids[-2:-1]) for ids in playlists]
-    batches = corpus.batches(examples, training.BATCH_SIZE.value, 0)
+    batches = batching.batches(examples, options.BATCH_SIZE.value, 0)
     return np.concatenate([rank(*batch) for batch in batches])
 
 
-def main() -> None:
-    if training.TRAIN.value:
-        train_lines, valid_lines = training.read_splits(read_playlists)
-    elif training.VALID.value:
-        raise corpus.InputError("--valid needs --train.")
-    else:
-        print("No --train, so these playlists are made up, and say nothing about real ones.")
-        train_lines, valid_lines = corpus.hold_out(make_up_playlists())
-    items = corpus.Vocabulary(train_lines)
-    tested = [items.encode(line) for line in valid_lines if len(line) > 1]
-    if not tested:
-        raise corpus.InputError("No validation line has two or more items. Pass --valid.")
-    start = [word for item in START.value or [] for word in corpus.tokenize(item, True)]
-    if unknown := [item for item in start if corpus.UNKNOWN in items.encode([item])]:
-        raise corpus.InputError(f"--start must have items of --train. Received: {unknown[0]!r}.")
-    start = start or valid_lines[0][:3]
+def read_data() -> tuple[list[Words], list[Words]]:
+    """The training and the validation playlists."""
+    if options.TRAIN.value:
+        return splits.read_splits(read_playlists)
+    if options.VALID.value:
+        raise InputError("--valid needs --train.")
+    print("No --train, so these playlists are made up, and say nothing about real ones.")
+    return files.hold_out(make_up_playlists())
 
-    train, valid = (next_token.encode(lines, items) for lines in (train_lines, valid_lines))
-    training.describe(train, valid, len(items))
-    trainer = next_token.KerasLoop(train, items, training.LOSS.value)
-    program = "playlist" if training.TRAIN.value else "playlist-made-up"
-    training.resume_and_train(program, trainer, valid, [items], next_token.WINDOW)
 
-    ranks, k = ranks_of_last_items(trainer.model, tested), K.value
+def read_start(items: Vocabulary) -> Words:
+    """The items of `--start`, if any."""
+    start = [word for item in START.value or [] for word in files.tokenize(item, tokenized=True)]
+    if unknown := [item for item in start if UNKNOWN in items.encode([item])]:
+        raise InputError(f"--start must have items of --train. Received: {unknown[0]!r}.")
+    return start
+
+
+def show_ranking(ranks: np.ndarray) -> None:
+    k = K.value
     print(
         f"Last items of {len(ranks):,} playlists, ranked among all: recall@{k} "
         f"{np.mean(ranks <= k):.3f}, NDCG@{k} {np.mean((ranks <= k) / np.log2(1 + ranks)):.3f}, "
         f"MRR {np.mean(1 / ranks):.3f}; {np.isinf(ranks).sum():,} are new or repeats, and so misses"
     )
+
+
+def show_continuation(
+    model: sampled_seq_loss.SequenceModel, items: Vocabulary, start: Words
+) -> None:
     ids = items.encode(start)[:-1]
-    (added,) = trainer.write([ids], LENGTH.value, no_repeat=True, exclude=_RESERVED + ids)
+    (added,) = next_token.generate(
+        model, np.array([ids], np.int32), LENGTH.value, no_repeat=True, exclude=_RESERVED + ids
+    )
     print(f"start:     {' '.join(start)}\ncontinued: {items.decode(added)}")
     if len(items) - len({*_RESERVED, *ids}) < LENGTH.value:
         print("No other item is left.")
 
 
+def main() -> None:
+    train_lines, valid_lines = read_data()
+    items = Vocabulary(train_lines)
+    tested = [items.encode(line) for line in valid_lines if len(line) > 1]
+    if not tested:
+        raise InputError("No validation line has two or more items. Pass --valid.")
+    start = read_start(items) or valid_lines[0][:3]
+
+    train, valid = (windows.encode(lines, items) for lines in (train_lines, valid_lines))
+    splits.describe(train, valid, len(items))
+    trainer = KerasLoop(train, items, options.loss_name())
+    program = "playlist" if options.TRAIN.value else "playlist-made-up"
+    resuming.resume_and_train(program, trainer, valid, [items], windows.WINDOW)
+
+    show_ranking(ranks_of_last_items(trainer.model, tested))
+    show_continuation(trainer.model, items, start)
+
+
 if __name__ == "__main__":
-    flags.adopt_module_key_flags(training)
-    flags.adopt_module_key_flags(next_token)
-    flags.set_default(training.HIDDEN_SIZE, 64)
-    flags.set_default(training.LEARNING_RATE, 1e-2)
-    flags.set_default(training.EPOCHS, 2)
-    training.run(main)
+    flags.adopt_module_key_flags(options)
+    flags.adopt_module_key_flags(windows)
+    flags.set_default(options.HIDDEN_SIZE, 64)
+    flags.set_default(options.LEARNING_RATE, 1e-2)
+    flags.set_default(options.EPOCHS, 2)
+    command_line.run(main)

@@ -6,19 +6,22 @@ It shows the loss in a custom step, and `decode`. Run it again to resume from it
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 from absl import flags
 
-import bitext
-import corpus
-import lexicon
 import sampled_seq_loss
-import training
-from translator import Translator
+from launching import command_line
+from text_data import batching, files, lexicon
+from text_data.batching import Batch, Example
+from text_data.bitext import Bitext
+from text_data.files import Pair
+from text_data.vocabulary import PAD, UNKNOWN, Vocabulary
+from text_models.translator import Translator
+from text_training import options, resuming, splits
+from text_training.trainer import AfterStep, Trainer
 
 MAX_LENGTH = flags.DEFINE_integer("max_length", 256, "Refuse longer sentences.", lower_bound=1)
 QUOTED = flags.DEFINE_bool("quoted", None, "Whether columns are quoted as a spreadsheet does it.")
@@ -31,15 +34,13 @@ FREQUENT = flags.DEFINE_integer("frequent", 1000, "Words on every shortlist.", l
 _BATCH = [tf.TensorSpec([None, None], tf.int32)] * 2
 
 
-class CustomLoop(training.Trainer):
+class CustomLoop(Trainer):
     """Trains and scores with the library's functions, in steps of its own."""
 
-    def __init__(
-        self, examples: Sequence[corpus.Example], source_size: int, target: corpus.Vocabulary
-    ) -> None:
-        super().__init__(examples, training.LOSS.value, global_clipnorm=1.0)
-        self.model = Translator(source_size, target, training.HIDDEN_SIZE.value)
-        self.model(tuple(map(tf.constant, corpus.pad(examples[:1]))))
+    def __init__(self, examples: Sequence[Example], source_size: int, target: Vocabulary) -> None:
+        super().__init__(examples, options.loss_name(), global_clipnorm=1.0)
+        self.model = Translator(source_size, target, options.HIDDEN_SIZE.value)
+        self.model(tuple(map(tf.constant, batching.pad(examples[:1]))))
         self.optimizer.build(self.weights)
 
     @property
@@ -54,10 +55,10 @@ class CustomLoop(training.Trainer):
                 self.model((source, target[:, :-1])),
                 self.model.table,
                 self.model.bias,
-                num_sampled=training.NUM_SAMPLED.value,
-                ignore_class=corpus.PAD,
+                num_sampled=options.NUM_SAMPLED.value,
+                ignore_class=PAD,
                 # A seed from the step makes a resumed run draw what an unbroken one would.
-                seed=tf.stack([training.SEED.value, tf.cast(self.optimizer.iterations, tf.int32)]),
+                seed=tf.stack([options.SEED.value, tf.cast(self.optimizer.iterations, tf.int32)]),
                 training=self.loss == "sampled",  # False gives the full softmax.
             )
         gradients = tape.gradient(loss, self.weights)
@@ -70,54 +71,55 @@ class CustomLoop(training.Trainer):
     @tf.function(input_signature=_BATCH)
     def _score(self, source: tf.Tensor, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         labels, hidden = target[:, 1:], self.model((source, target[:, :-1]))
-        known = (labels != corpus.PAD) & (labels != corpus.UNKNOWN)
+        known = (labels != PAD) & (labels != UNKNOWN)
         total = sampled_seq_loss.full_softmax_loss(
             labels, hidden, self.model.table, self.model.bias, weights=known, reduction="sum"
         )
         return total, tf.math.count_nonzero(known)
 
-    def take_steps(self, batches: list[corpus.Batch], after_step: Callable[[float], bool]) -> None:
+    def take_steps(self, batches: list[Batch], after_step: AfterStep) -> None:
         for batch in batches:
             if after_step(float(self._step(*batch))):
                 return
 
-    def perplexity(self, batches: list[corpus.Batch]) -> float:
+    def perplexity(self, batches: list[Batch]) -> float:
         total, count = np.array([self._score(*batch) for batch in batches], np.float64).sum(0)
         return float(np.exp(total / count))
 
 
-def read_data() -> bitext.Bitext:
-    def read(path: str) -> list[tuple[corpus.Words, corpus.Words]]:
-        return corpus.read_pairs(path, MAX_LENGTH.value, training.TOKENIZED.value, QUOTED.value)
+def read_data() -> Bitext:
+    def read(path: str) -> list[Pair]:
+        return files.read_pairs(path, MAX_LENGTH.value, options.TOKENIZED.value, QUOTED.value)
 
-    return bitext.Bitext(*training.read_splits(read))
+    return Bitext(*splits.read_splits(read))
 
 
-def resume_and_train(data: bitext.Bitext) -> Translator:
-    training.describe(data.train, data.valid, len(data.target))
+def resume_and_train(data: Bitext) -> Translator:
+    splits.describe(data.train, data.valid, len(data.target))
     trainer = CustomLoop(data.train, len(data.source), data.target)
-    training.resume_and_train("translate", trainer, data.valid, [data.source, data.target], QUOTED)
+    resuming.resume_and_train("translate", trainer, data.valid, [data.source, data.target], QUOTED)
     return trainer.model
 
 
-def decoding(model: Translator, data: bitext.Bitext, with_shortlist: bool) -> Callable[..., Any]:
+def make_translate(
+    model: Translator, data: Bitext, with_shortlist: bool
+) -> Callable[[tf.Tensor], tf.Tensor]:
     """The function from `[B, T]` sources to the ids of their translations."""
     if with_shortlist:
         table = lexicon.likely_translations(data.train, len(data.source), SHORTLIST.value)
 
     @tf.function(input_signature=_BATCH[:1], autograph=False)
     def translate(source: tf.Tensor) -> tf.Tensor:
-        options = {}
-        if with_shortlist:
-            options = {"shortlist": tf.gather(table, source), "num_frequent": FREQUENT.value}
-        return model.translate(source, BEAM_WIDTH.value, **options).ids
+        if not with_shortlist:
+            return model.translate(source, BEAM_WIDTH.value)
+        return model.translate(source, BEAM_WIDTH.value, tf.gather(table, source), FREQUENT.value)
 
     return translate
 
 
 def main() -> None:
     data = read_data()
-    translate = decoding(resume_and_train(data), data, SHORTLIST.value > 0)
+    translate = make_translate(resume_and_train(data), data, SHORTLIST.value > 0)
     outputs = data.as_text([translate(sources) for sources in data.source_batches()])
     print(f"Validation BLEU, on tokens: {data.bleu(outputs):.2f}")
     for (words, reference), output in zip(data.valid_words[: SAMPLES.value], outputs, strict=False):
@@ -126,6 +128,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    flags.adopt_module_key_flags(training)
+    flags.adopt_module_key_flags(options)
     flags.mark_flag_as_required("train")
-    training.run(main)
+    command_line.run(main)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-import cluster
 import sampled_seq_loss as ssl
+from launching import cluster
 from sampled_seq_loss.base.merging import merge_on_first_replica
 from tests.base import test_replicas as replicas
 from tests.small_models import make_model, numpy_logits, numpy_losses, weights_of

@@ -12,11 +12,11 @@ import contest
 import gpu_cases
 import harness
 import keras_fit
-import lexicon
 import proposals
 import sampled_seq_loss as ssl
 import speed
 import step
+from text_data import lexicon
 
 
 def test_the_stated_shape():

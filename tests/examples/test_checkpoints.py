@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from checkpoints import Checkpoint
-from corpus import InputError
+from text_data.errors import InputError
+from text_training.checkpoints import Checkpoint
 
 
 @pytest.fixture

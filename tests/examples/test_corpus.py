@@ -3,7 +3,9 @@ import gzip
 import numpy as np
 import pytest
 
-import corpus
+from text_data import batching, files
+from text_data.errors import InputError
+from text_data.vocabulary import BOUNDARY, PAD, UNKNOWN, Vocabulary
 
 CLEAN = "Hi there.\tGrüß dich!\nGo\tGeh\n"
 PAIRS = [(["Hi", "there", "."], ["Grüß", "dich", "!"]), (["Go"], ["Geh"])]
@@ -12,7 +14,7 @@ PAIRS = [(["Hi", "there", "."], ["Grüß", "dich", "!"]), (["Go"], ["Geh"])]
 def read(tmp_path, content, name="pairs.tsv"):
     path = tmp_path / name
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return corpus.read_pairs(str(path), max_length=5)
+    return files.read_pairs(str(path), max_length=5)
 
 
 @pytest.mark.parametrize(
@@ -48,33 +50,33 @@ def test_files_as_people_save_them(tmp_path, content):
     ],
 )
 def test_faults_are_named(tmp_path, content, name, message):
-    with pytest.raises(corpus.InputError, match=message):
+    with pytest.raises(InputError, match=message):
         read(tmp_path, content, name)
 
 
 def test_a_vocabulary_is_sorted_by_frequency_and_text_stays_text():
-    vocabulary = corpus.Vocabulary([["b", "<pad>", "a"], ["a", "</s>", "a", "<pad>"]])
+    vocabulary = Vocabulary([["b", "<pad>", "a"], ["a", "</s>", "a", "<pad>"]])
     ids = vocabulary.encode(["a", "<pad>", "</s>", "new"])
-    assert ids == [corpus.BOUNDARY, 3, 4, 6, corpus.UNKNOWN, corpus.BOUNDARY]
+    assert ids == [BOUNDARY, 3, 4, 6, UNKNOWN, BOUNDARY]
     assert vocabulary.decode(ids[1:]) == "a <pad> </s> <unk>"
 
 
 def test_an_epoch_has_each_example_once_and_can_be_resumed():
     examples = [([i + 1] * (i % 7 + 1),) for i in range(203)]
-    epoch = [ids for (ids,) in corpus.batches(examples, 3, seed=1)]
-    rows = [row[row != corpus.PAD].tolist() for ids in epoch for row in ids]
+    epoch = [ids for (ids,) in batching.batches(examples, 3, seed=1)]
+    rows = [row[row != PAD].tolist() for ids in epoch for row in ids]
     assert sorted(rows) == [ids for (ids,) in examples]
     assert len(epoch) == 68
-    np.testing.assert_array_equal(next(corpus.batches(examples, 3, seed=1, skip=9))[0], epoch[9])
+    np.testing.assert_array_equal(next(batching.batches(examples, 3, seed=1, skip=9))[0], epoch[9])
 
 
 @pytest.mark.parametrize("line", ['"Say ""hi"""\tSag', '"Say ""hi"""\t"Sag"'])
 def test_a_spreadsheets_quotes_need_a_decision(tmp_path, line):
-    with pytest.raises(corpus.InputError, match=r"line 1.*--quoted"):
+    with pytest.raises(InputError, match=r"line 1.*--quoted"):
         read(tmp_path, line)
-    pairs = corpus.read_pairs(str(tmp_path / "pairs.tsv"), 5, quoted=True)
+    pairs = files.read_pairs(str(tmp_path / "pairs.tsv"), 5, quoted=True)
     assert pairs == [(["Say", '"', "hi", '"'], ["Sag"])]
 
 
 def test_combining_marks_stay_in_their_word():
-    assert corpus.tokenize("नमस्ते दुनिया!") == ["नमस्ते", "दुनिया", "!"]
+    assert files.tokenize("नमस्ते दुनिया!") == ["नमस्ते", "दुनिया", "!"]

@@ -12,6 +12,9 @@ import pytest
 import tensorflow as tf
 
 from tests.support import slow
+from text_data import batching
+from text_data.vocabulary import Vocabulary
+from text_models.translator import Translator
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 NUMBERS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf"}
@@ -121,12 +124,9 @@ def test_each_strategy_learns_from_one_command(strategy, workers):
 
 
 def test_a_translation_does_not_depend_on_padding():
-    import corpus
-    import translator
-
-    model = translator.Translator(9, corpus.Vocabulary([list("abcdef")]), 8)
+    model = Translator(9, Vocabulary([list("abcdef")]), 8)
     short, long = ([2, 4, 2], [2, 5]), ([2, 3, 4, 5, 6, 2], [2, 7, 8, 3])
     alone, together = (
-        model(tuple(map(tf.constant, corpus.pad(x)))) for x in ([short], [short, long])
+        model(tuple(map(tf.constant, batching.pad(x)))) for x in ([short], [short, long])
     )
     np.testing.assert_allclose(alone[0], together[0, :2], atol=1e-5)

@@ -1,14 +1,13 @@
 """The translation example's model."""
 
 import warnings
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-import corpus
-import decoder
 import sampled_seq_loss
+from text_data.vocabulary import BOUNDARY, PAD, UNKNOWN, Vocabulary
+from text_models.embedding import tied_embedding
 
 # Keras 3.16's recurrent layers obey a mask, but warn that they do not pass it on. None needs it.
 warnings.filterwarnings("ignore", "Layer .* was passed an input with a mask")
@@ -20,15 +19,15 @@ class Translator(keras.layers.Layer):
     There is no output layer: the loss takes the states with `table` and `bias`.
     """
 
-    def __init__(self, source_size: int, target: corpus.Vocabulary, hidden_size: int) -> None:
+    def __init__(self, source_size: int, target: Vocabulary, hidden_size: int) -> None:
         super().__init__()
         self.hidden_size = hidden_size
-        self.embed = decoder.embedding(len(target), hidden_size)
+        self.embed = tied_embedding(len(target), hidden_size)
         self.recur = keras.layers.GRU(hidden_size, return_sequences=True)
         self.normalize = keras.layers.LayerNormalization()
         start = sampled_seq_loss.UnigramBias(target.counts)
         self.bias = self.add_weight(shape=[len(target)], initializer=start, name="bias")
-        self.embed_source = decoder.embedding(source_size, hidden_size)
+        self.embed_source = tied_embedding(source_size, hidden_size)
         self.encode = keras.layers.Bidirectional(
             keras.layers.GRU(hidden_size // 2, return_sequences=True, return_state=True)
         )
@@ -53,18 +52,24 @@ class Translator(keras.layers.Layer):
     def read(self, source: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The `[B, source T, H]` memory, and the decoder's first state."""
         words = self.embed_source(source) * self.hidden_size**0.5
-        memory, *ends = self.encode(words, mask=tf.not_equal(source, corpus.PAD))
+        memory, *ends = self.encode(words, mask=tf.not_equal(source, PAD))
         return memory, self.bridge(tf.concat(ends, -1))
 
     def attend(self, states: tf.Tensor, memory: tf.Tensor, source: tf.Tensor) -> tf.Tensor:
         """From the GRU's `[B, T, H]` states to those that predict a word."""
         scores = tf.matmul(self.to_query(states), tf.linalg.matrix_transpose(memory))
-        real = tf.not_equal(source, corpus.PAD)[:, None]
+        real = tf.not_equal(source, PAD)[:, None]
         attention = sampled_seq_loss.masked_softmax(scores * self.hidden_size**-0.25, real)
         return self.normalize(self.combine(tf.concat([states, attention @ memory], -1)))
 
-    def translate(self, source: tf.Tensor, beam_width: int, **options: Any) -> Any:
-        """The result of `decode`, which takes the `options`."""
+    def translate(
+        self,
+        source: tf.Tensor,
+        beam_width: int,
+        shortlist: tf.Tensor | None = None,
+        num_frequent: int = 0,
+    ) -> tf.Tensor:
+        """The `[B, T]` ids that a beam search finds. The last two arguments are `decode`'s."""
         memory, first = self.read(source)
 
         def step(ids: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -75,14 +80,15 @@ class Translator(keras.layers.Layer):
 
         return sampled_seq_loss.decode(
             step,
-            tf.fill(tf.shape(source)[:1], corpus.BOUNDARY),
+            tf.fill(tf.shape(source)[:1], BOUNDARY),
             first,
             self.table,
             self.bias,
             max_length=2 * tf.shape(source)[1],
-            end_id=corpus.BOUNDARY,
-            exclude=[corpus.PAD, corpus.UNKNOWN],
+            end_id=BOUNDARY,
+            exclude=[PAD, UNKNOWN],
             beam_width=beam_width,
             length_penalty=1.0,
-            **options,
-        )
+            shortlist=shortlist,
+            num_frequent=num_frequent,
+        ).ids

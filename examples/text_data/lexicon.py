@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
-import numpy.typing as npt
 
-import corpus
+from text_data.batching import Example, Ids
 
 _PAIRS_AT_A_TIME = 2**22
 
 
-def likely_translations(
-    examples: Sequence[corpus.Example], source_size: int, width: int
-) -> npt.NDArray[np.int32]:
+def likely_translations(examples: Sequence[Example], source_size: int, width: int) -> Ids:
     """`[source_size, width]` target ids, best first and filled up with -1.
 
     Words are ranked by the Dice coefficient, since by plain counts the same few frequent words

@@ -5,11 +5,14 @@ import os
 import pathlib
 import tempfile
 import zipfile
-from typing import Any
+from collections.abc import Mapping, Sequence
 
+import keras
 import numpy as np
 
-from corpus import InputError
+from text_data.errors import InputError
+
+Settings = Mapping[str, object]  # Values that JSON can hold.
 
 _FORMAT = 1
 
@@ -17,7 +20,9 @@ _FORMAT = 1
 class Checkpoint:
     """One file with a model's and an optimiser's variables, and the settings that they need."""
 
-    def __init__(self, directory: str, variables: list[Any], settings: dict[str, Any]) -> None:
+    def __init__(
+        self, directory: str, variables: Sequence[keras.Variable], settings: Settings
+    ) -> None:
         self.path = pathlib.Path(directory).expanduser() / "checkpoint.npz"
         self._variables, self._settings = variables, {"format": _FORMAT, **settings}
 
@@ -58,7 +63,7 @@ class Checkpoint:
             partial.unlink(missing_ok=True)
             raise InputError(f"Cannot save {self.path}: {error}") from None
 
-    def _check_settings(self, saved: dict[str, Any]) -> None:
+    def _check_settings(self, saved: Settings) -> None:
         for name, value in self._settings.items():
             if saved.get(name) != value:
                 values = f" ({saved.get(name)}, not {value})" if name.startswith("--") else ""

@@ -1,0 +1,35 @@
+"""Words as ids, and back."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from text_data.files import Words
+
+PAD, UNKNOWN, BOUNDARY = range(3)  # BOUNDARY both starts and ends a sentence.
+_RESERVED = ("<pad>", "<unk>", "</s>")
+
+
+class Vocabulary:
+    """Every word of a corpus, most frequent first, as the default sampler expects."""
+
+    def __init__(self, sentences: Sequence[Words]) -> None:
+        counts = collections.Counter(itertools.chain.from_iterable(sentences)).most_common()
+        self.words = [*_RESERVED, *(word for word, _ in counts)]
+        self.counts = np.array([0, 0, len(sentences), *(count for _, count in counts)])
+        # The reserved names are not in here, so a "<pad>" in the text is an ordinary word.
+        self._ids = {word: i for i, (word, _) in enumerate(counts, len(_RESERVED))}
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def encode(self, words: Words) -> list[int]:
+        """Ids with a boundary at each end."""
+        return [BOUNDARY, *(self._ids.get(word, UNKNOWN) for word in words), BOUNDARY]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The words up to the first boundary, or to the -1 that follows a decoded sequence."""
+        words = itertools.takewhile(lambda i: i not in (BOUNDARY, -1), ids)
+        return " ".join(self.words[i] for i in words)

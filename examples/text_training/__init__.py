@@ -1,0 +1,6 @@
+"""How the text examples train.
+
+`options` has their common flags, and `splits` and `windows` prepare the data. A `trainer` takes and
+times the steps; `keras_loop` is the one that uses `fit`. `resuming` runs a trainer to the last
+epoch, with `checkpoints` and a `progress` bar.
+"""

@@ -1,0 +1,31 @@
+"""The flags that all text examples take."""
+
+import math
+from typing import Literal, cast
+
+from absl import flags
+
+LossName = Literal["sampled", "full"]
+
+TRAIN = flags.DEFINE_string("train", None, "The training file: UTF-8, gzipped if it ends in .gz.")
+VALID = flags.DEFINE_string("valid", None, "The validation file. By default, a part of --train.")
+TOKENIZED = flags.DEFINE_bool("tokenized", False, "Split the text at white space only.")
+LOSS = flags.DEFINE_enum("loss", "sampled", ["sampled", "full"], "The training loss.")
+NUM_SAMPLED = flags.DEFINE_integer("num_sampled", 1024, "Negatives in a step.", lower_bound=1)
+HIDDEN_SIZE = flags.DEFINE_integer("hidden_size", 256, "The model's width.", 2, 8192)
+BATCH_SIZE = flags.DEFINE_integer("batch_size", 128, "Sequences in a step.", lower_bound=1)
+OPTIMIZER = flags.DEFINE_enum("optimizer", "row_adam", ["row_adam", "adam"], "Ours, or Keras's.")
+LEARNING_RATE = flags.DEFINE_float("learning_rate", 2e-3, "The optimiser's rate.", 0, 1)
+EPOCHS = flags.DEFINE_integer("epochs", 1, "Epochs in all, earlier runs included.", lower_bound=0)
+STEPS = flags.DEFINE_integer("steps", None, "Stop sooner, at this step.", lower_bound=0)
+SEED = flags.DEFINE_integer("seed", 0, "Seeds weights, batches and negatives.", 0, 2**31 - 1)
+CHECKPOINT_DIR = flags.DEFINE_string(
+    "checkpoint_dir", None, "Where to save and resume. By default, runs/PROGRAM-LOSS."
+)
+
+flags.register_validator(LEARNING_RATE, math.isfinite, "must be a number")
+
+
+def loss_name() -> LossName:
+    """`--loss`, which absl has checked but types as any string."""
+    return cast(LossName, LOSS.value)
