@@ -63,49 +63,59 @@ def train_with_fit(strategy: tf.distribute.Strategy) -> tuple[float, float]:
     return before, after
 
 
+def normal(
+    partition_shape: tf.TensorShape, partition_offset: object = None, **_: object
+) -> tf.Tensor:
+    """An initialiser for one shard. With these arguments, no machine ever holds a whole table."""
+    return tf.random.normal(partition_shape, stddev=0.05)
+
+
+class ShardedModel:
+    """Each server holds a block of each table's rows. Create it in the strategy's scope."""
+
+    def __init__(self, servers: int) -> None:
+        shape = [VOCAB_SIZE.value, HIDDEN_SIZE]
+        self.inputs = tf.Variable(normal, shape=shape, dtype=tf.float32)
+        self.table = tf.Variable(normal, shape=shape, dtype=tf.float32)
+        self.bias = tf.Variable(tf.zeros([VOCAB_SIZE.value]))
+        # With one server there are no shards, and `flatten` gives the variables themselves.
+        variables = [self.inputs, self.table, self.bias]
+        self.shards = tf.nest.flatten(variables, expand_composites=servers > 1)
+        self.optimizer = sampled_seq_loss.RowAdam(RATE)
+        self.optimizer.build(self.shards)
+
+    def train_step(self, ids: tf.Tensor, labels: tf.Tensor) -> None:
+        with tf.GradientTape() as tape:
+            hidden = tf.nn.embedding_lookup(self.inputs, ids)
+            loss = sampled_seq_loss.sampled_softmax_loss(
+                labels, hidden, self.table, self.bias, num_sampled=NUM_SAMPLED, ignore_class=PAD
+            )
+        self.optimizer.apply(tape.gradient(loss, self.shards), self.shards)
+
+    def perplexity(self, ids: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """Unlike a training step, this fetches the whole table."""
+        hidden, table, bias = tf.nn.embedding_lookup(self.inputs, ids), self.table, self.bias
+        loss = sampled_seq_loss.full_softmax_loss(labels, hidden, table, bias, ignore_class=PAD)
+        return tf.exp(loss)
+
+
 def train_on_servers(resolver: tf.distribute.cluster_resolver.ClusterResolver) -> tuple[float, ...]:
-    """Each server holds a block of each table's rows. Returns the perplexity before and after."""
+    """The chief schedules the steps on the workers. Returns the perplexity before and after."""
     servers = resolver.cluster_spec().num_tasks("ps")
     partitioner = tf.distribute.experimental.partitioners.FixedShardsPartitioner(servers)
     strategy = tf.distribute.ParameterServerStrategy(resolver, partitioner)
     coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
-
-    def normal(
-        partition_shape: tf.TensorShape, partition_offset: object = None, **_: object
-    ) -> tf.Tensor:
-        """With these arguments, no machine ever holds a whole table."""
-        return tf.random.normal(partition_shape, stddev=0.05)
-
     with strategy.scope():
-        shape = [VOCAB_SIZE.value, HIDDEN_SIZE]
-        inputs, table = (tf.Variable(normal, shape=shape, dtype=tf.float32) for _ in range(2))
-        bias = tf.Variable(tf.zeros([VOCAB_SIZE.value]))
-        # With one server there are no shards, and `flatten` gives the variables themselves.
-        shards = tf.nest.flatten([inputs, table, bias], expand_composites=servers > 1)
-        optimizer = sampled_seq_loss.RowAdam(RATE)
-        optimizer.build(shards)
-
-    def step(ids: tf.Tensor, labels: tf.Tensor) -> None:
-        with tf.GradientTape() as tape:
-            hidden = tf.nn.embedding_lookup(inputs, ids)
-            loss = sampled_seq_loss.sampled_softmax_loss(
-                labels, hidden, table, bias, num_sampled=NUM_SAMPLED, ignore_class=PAD
-            )
-        optimizer.apply(tape.gradient(loss, shards), shards)
-
-    @tf.function
-    def train(batches: tf.distribute.DistributedIterator) -> None:
-        strategy.run(step, next(batches))
-
+        model = ShardedModel(servers)
     valid_ids, valid_labels = next(iter(make_batches(2, seed=2).rebatch(2 * BATCH_SIZE)))
 
     @tf.function
+    def train(batches: tf.distribute.DistributedIterator) -> None:
+        strategy.run(model.train_step, next(batches))
+
+    @tf.function
     def perplexity() -> tf.Tensor:
-        """Unlike a training step, this fetches the whole table."""
-        hidden = tf.nn.embedding_lookup(inputs, valid_ids)
-        return tf.exp(
-            sampled_seq_loss.full_softmax_loss(valid_labels, hidden, table, bias, ignore_class=PAD)
-        )
+        return model.perplexity(valid_ids, valid_labels)
 
     before = coordinator.schedule(perplexity).fetch()
     # Each worker shuffles in its own way.

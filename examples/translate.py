@@ -8,7 +8,6 @@ It shows the loss in a custom step, and `decode`. Run it again to resume from it
 from collections.abc import Callable, Sequence
 
 import keras
-import numpy as np
 import tensorflow as tf
 from absl import flags
 
@@ -18,9 +17,9 @@ from text_data import batching, files, lexicon
 from text_data.batching import Batch, Example
 from text_data.bitext import Bitext
 from text_data.files import Pair
-from text_data.vocabulary import PAD, UNKNOWN, Vocabulary
+from text_data.vocabulary import PAD, Vocabulary
 from text_models.translator import Translator
-from text_training import options, resuming, splits
+from text_training import options, resuming, scoring, splits
 from text_training.trainer import AfterStep, Trainer
 
 MAX_LENGTH = flags.DEFINE_integer("max_length", 256, "Refuse longer sentences.", lower_bound=1)
@@ -69,13 +68,9 @@ class CustomLoop(Trainer):
         return loss
 
     @tf.function(input_signature=_BATCH)
-    def _score(self, source: tf.Tensor, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _score(self, source: tf.Tensor, target: tf.Tensor) -> scoring.Score:
         labels, hidden = target[:, 1:], self.model((source, target[:, :-1]))
-        known = (labels != PAD) & (labels != UNKNOWN)
-        total = sampled_seq_loss.full_softmax_loss(
-            labels, hidden, self.model.table, self.model.bias, weights=known, reduction="sum"
-        )
-        return total, tf.math.count_nonzero(known)
+        return scoring.score_known_words(labels, hidden, self.model.table, self.model.bias)
 
     def take_steps(self, batches: list[Batch], after_step: AfterStep) -> None:
         for batch in batches:
@@ -83,8 +78,7 @@ class CustomLoop(Trainer):
                 return
 
     def perplexity(self, batches: list[Batch]) -> float:
-        total, count = np.array([self._score(*batch) for batch in batches], np.float64).sum(0)
-        return float(np.exp(total / count))
+        return scoring.perplexity([self._score(*batch) for batch in batches])
 
 
 def read_data() -> Bitext:
