@@ -6,16 +6,15 @@ It takes the flags of `examples/translate.py`, and trains or resumes as that doe
 import functools
 import pathlib
 import sys
-from typing import Any
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 
 from absl import flags
 
-import harness
-import timing
 import translate
 from launching import command_line
+from measuring import on_tensorflow, timing
+from text_data.batching import Ids
 
 
 def main() -> None:
@@ -27,14 +26,14 @@ def main() -> None:
     ]
     for function in functions:
         function(batches[0])
-    outputs: list[list[Any]] = [[], []]
+    outputs: list[list[Ids]] = [[], []]
 
     def translate_next(i: int) -> None:
         outputs[i].append(functions[i](batches[len(outputs[i])]).numpy())
 
     steps = [functools.partial(translate_next, i) for i in range(2)]
     seconds = [sum(times) / 1000 for times in timing.take_turns(steps, len(batches))]
-    print(f"{harness.describe_machine()}; {len(data.valid):,} sentences")
+    print(f"{on_tensorflow.describe_machine()}; {len(data.valid):,} sentences")
     for name, ids, spent in zip(contenders, outputs, seconds, strict=True):
         bleu = data.bleu(data.as_text(ids))
         print(f"{name:12}BLEU {bleu:6.2f}{spent:8.1f} s{seconds[0] / spent:7.2f}x")

@@ -11,14 +11,13 @@ import functools
 import importlib.util
 import pathlib
 import sys
-from typing import Any
 
-import numpy as np
 from absl import app, flags, logging
 
-import gpu_cases
-import timing
-from gpu_cases import Case, Shape
+from gpu_suite.cases import Case, Shape
+from gpu_suite.checked_program import CALLS_IN_A_TURN, CheckedProgram
+from gpu_suite.runtime import Runtime
+from measuring import timing
 
 EXPORT = flags.DEFINE_string("export", None, "Write the programs to this folder, and stop.")
 PROGRAMS = flags.DEFINE_string("programs", None, "Run the programs in this folder on JAX.")
@@ -28,40 +27,7 @@ flags.mark_flags_as_mutual_exclusive([EXPORT, PROGRAMS])
 
 _LARGE = Shape(793_471, 1024), Shape(256_000, 2304)
 _SMALL = Shape(7001, 32, 256, 8, 16), Shape(40_003, 48, 256, 8, 16)
-# bfloat16 keeps 8 bits, so one rounding is off by up to 0.4%.
-_TOLERANCE = 0.02
-_CALLS_IN_A_TURN, _TURNS = 5, 20  # Several calls at once hide the time to launch one.
-
-
-class Contender:
-    """A program with its inputs on the device, whose values have been checked."""
-
-    def __init__(self, name: str, case: Case, runtime: Any) -> None:
-        self._runtime, self._program = runtime, runtime.load(case)
-        arrays = gpu_cases.make_inputs(case.shape)
-        self._inputs = {key: runtime.put(arrays[key]) for key in case.input_names}
-        runtime.wait(self._call())
-        memory = runtime.memory(case, self._call)
-        facts = [] if memory is None else [f"{memory / 2**20:,.0f} MiB beyond its inputs"]
-        if case.program != "matmuls":
-            facts.append(f"largest relative error {self._check(name, case):.4f}")
-        print(f"  {name}: {', '.join(facts) or 'ready'}", flush=True)
-
-    def _call(self, **replaced: Any) -> list[Any]:
-        return self._program(*(self._inputs | replaced).values())
-
-    def _check(self, name: str, case: Case) -> float:
-        results = self._call(weights=self._runtime.put(gpu_cases.checked_weights(case.shape)))
-        get = getattr(self._runtime, "get", np.asarray)
-        errors = gpu_cases.errors(case, [get(result) for result in results])
-        if not all(error <= _TOLERANCE for error in errors.values()):
-            sys.exit(f"Error: {name} differs from float64 NumPy. Relative errors: {errors}.")
-        return max(errors.values())
-
-    def __call__(self) -> None:
-        for _ in range(_CALLS_IN_A_TURN - 1):
-            self._call()
-        self._runtime.wait(self._call())
+_TURNS = 20
 
 
 def comparisons() -> dict[Shape, list[tuple[str, str]]]:
@@ -79,58 +45,63 @@ def own_cases() -> list[Case]:
     return [Case(name, shape) for name, shape in names if not name.startswith("torch")]
 
 
-def start_runtime() -> Any:
+def start_runtime() -> Runtime:
     """The imports are here since a host has one framework or the other."""
     if PROGRAMS.value is None:
-        import compiled_programs
+        from gpu_suite import tensorflow_runtime
 
-        return compiled_programs.TensorFlowRuntime()
+        return tensorflow_runtime.TensorFlowRuntime()
     directory = pathlib.Path(PROGRAMS.value)
     for path in sorted(directory / case.file_name for case in own_cases()):
         if not path.exists():
             sys.exit(f"Error: there is no {path}. Run --export first, with the same --small.")
-    import jax_runtime
+    from gpu_suite import jax_runtime
 
     return jax_runtime.JaxRuntime(directory)
 
 
 def export(directory: pathlib.Path) -> None:
-    import compiled_programs
+    from gpu_suite import programs
 
     try:
-        compiled_programs.export(own_cases(), directory)
+        programs.export(own_cases(), directory)
     except (OSError, ValueError) as error:
         sys.exit(f"Error: --export needs a writable folder and a recent TensorFlow: {error}")
     print(f"Wrote {len(own_cases())} programs to {directory}.")
 
 
-def start_torch(on_gpu: bool) -> dict[str, Any]:
+def start_torch(on_gpu: bool) -> dict[str, Runtime]:
     """PyTorch's runtimes by the names of its contenders, if it can use the same device."""
     if TORCH.value and importlib.util.find_spec("torch"):
-        import torch_runtime
+        from gpu_suite import torch_runtime
 
         if torch_runtime.has_gpu() or not on_gpu:
             modes = {"torch eager": False, "torch.compile": True}
-            runtimes = {x: torch_runtime.TorchRuntime(on_gpu, modes[x]) for x in modes}
+            runtimes: dict[str, Runtime] = {
+                x: torch_runtime.TorchRuntime(on_gpu, modes[x]) for x in modes
+            }
             print(f"Baselines: {runtimes['torch eager'].label}")
             return runtimes
     print("Without PyTorch on this device, its comparisons are left out.")
     return {}
 
 
-def run(shape: Shape, pairs: list[tuple[str, str]], runtime: Any, torch: dict[str, Any]) -> None:
+def run(
+    shape: Shape, pairs: list[tuple[str, str]], runtime: Runtime, torch: dict[str, Runtime]
+) -> None:
     @functools.cache
-    def contender(name: str) -> Contender:
+    def contender(name: str) -> CheckedProgram:
         if name in torch:
-            return Contender(name, Case("dense", shape), torch[name])
-        return Contender(name, Case(name, shape), runtime)
+            return CheckedProgram(name, Case("dense", shape), torch[name])
+        return CheckedProgram(name, Case(name, shape), runtime)
 
     print(shape)
     for pair in pairs:
         title = " / ".join(pair)
-        if timing.ONLY.value in title and (torch or "torch" not in title):
-            *times, ratio = timing.compare(list(map(contender, pair)), timing.scaled(_TURNS))
-            timing.show(title, [*(time / _CALLS_IN_A_TURN for time in times), ratio])
+        if timing.is_selected(title) and (torch or "torch" not in title):
+            first, second, ratio = timing.compare(list(map(contender, pair)), timing.scaled(_TURNS))
+            per_call = timing.Medians(first / CALLS_IN_A_TURN, second / CALLS_IN_A_TURN, ratio)
+            timing.show(title, per_call)
 
 
 def main(arguments: list[str]) -> None:

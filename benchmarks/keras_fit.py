@@ -1,21 +1,19 @@
-"""Times a step through `fit` against the same step in a custom loop."""
+"""Times a step through `fit` against one in a custom loop: `python benchmarks/keras_fit.py`."""
 
-import time
+import functools
 from collections.abc import Callable
-from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 from absl import app, flags
 
-import harness
 import sampled_seq_loss
-import timing
+from measuring import on_tensorflow, timing
+from workloads.inputs import LossInputs, make_inputs
+from workloads.losses import NUM_SAMPLED
 
 TURNS = flags.DEFINE_integer("turns", 200, "Timed steps of each side.", lower_bound=1)
 
-NUM_SAMPLED = 1024
 OPTIMIZERS = {
     "RowAdam": sampled_seq_loss.RowAdam,
     "SGD": keras.optimizers.SGD,
@@ -23,27 +21,27 @@ OPTIMIZERS = {
 }
 
 
-def make_model(problem: harness.Problem) -> sampled_seq_loss.SequenceModel:
+def make_model(inputs: LossInputs) -> sampled_seq_loss.SequenceModel:
     """A body that does nothing, so that it hides none of the cost of `fit`."""
-    vocab_size, hidden_size = problem.table.shape
+    vocab_size, hidden_size = inputs.table.shape
     body = keras.Sequential([keras.Input([None, hidden_size]), keras.layers.Identity()])
     head = sampled_seq_loss.SampledSoftmax(vocab_size, NUM_SAMPLED, seed=0)
     model = sampled_seq_loss.SequenceModel(body, head)
-    head.embeddings.assign(problem.table)
+    head.embeddings.assign(inputs.table)
     return model
 
 
 def fit(
-    problem: harness.Problem, optimizer: str, steps: int, after_step: Callable[[], Any]
+    inputs: LossInputs, optimizer: str, steps: int, after_step: Callable[[], None]
 ) -> keras.Variable:
     """Trains with one call of `fit`, and returns the table."""
-    model = make_model(problem)
+    model = make_model(inputs)
     metrics = [sampled_seq_loss.Perplexity()]
     model.compile(OPTIMIZERS[optimizer](), metrics=metrics, jit_compile=False)
-    batch = problem.hidden, problem.labels, problem.weights
+    batch = inputs.hidden, inputs.labels, inputs.weights
 
     class AfterStep(keras.callbacks.Callback):
-        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
             after_step()
 
     batches = tf.data.Dataset.from_tensors(batch).repeat(steps)
@@ -51,9 +49,9 @@ def fit(
     return model.head.embeddings
 
 
-def custom_step(problem: harness.Problem, optimizer: str) -> Callable[[], keras.Variable]:
+def custom_step(inputs: LossInputs, optimizer: str) -> Callable[[], keras.Variable]:
     """The same step with the bare function: no layer, no dataset and no logs. Returns the table."""
-    variables = [keras.Variable(x.numpy()) for x in (problem.table, problem.bias)]
+    variables = [keras.Variable(x.numpy()) for x in (inputs.table, inputs.bias)]
     update = OPTIMIZERS[optimizer]()
     update.build(variables)
 
@@ -73,33 +71,27 @@ def custom_step(problem: harness.Problem, optimizer: str) -> Callable[[], keras.
         return loss
 
     def run() -> keras.Variable:
-        float(step(problem.labels, problem.hidden, problem.weights))  # Waits for a GPU too.
+        float(step(inputs.labels, inputs.hidden, inputs.weights))  # Waits for a GPU too.
         return variables[0]
 
     return run
 
 
-def compare(problem: harness.Problem, optimizer: str) -> tuple[float, ...]:
-    """A custom step runs between the steps of `fit`, and all other time counts for `fit`."""
-    step, marks = custom_step(problem, optimizer), [time.perf_counter()]
-
-    def take_turn() -> None:
-        marks.append(time.perf_counter())
-        step()
-        marks.append(time.perf_counter())
-
-    fit(problem, optimizer, TURNS.value + 1, take_turn)
-    milliseconds = (np.diff(marks) * 1000).tolist()
-    return timing.medians(milliseconds[0::2], milliseconds[1::2])
+def compare(inputs: LossInputs, optimizer: str) -> timing.Medians:
+    through_fit = functools.partial(fit, inputs, optimizer)
+    rounds = timing.scaled(TURNS.value)
+    return timing.compare_loop(through_fit, custom_step(inputs, optimizer), rounds)
 
 
 def main(_: list[str]) -> None:
-    problem = harness.make_problem()
-    print(f"{harness.describe_machine()}; Keras {keras.__version__}")
+    timing.check_only(OPTIMIZERS)
+    inputs = make_inputs()
+    print(f"{on_tensorflow.describe_machine()}; Keras {keras.__version__}")
     print("A step through fit / in a custom loop; medians.")
-    for optimizer in OPTIMIZERS:
-        timing.show(optimizer, compare(problem, optimizer))
+    for optimizer in filter(timing.is_selected, OPTIMIZERS):
+        timing.show(optimizer, compare(inputs, optimizer))
 
 
 if __name__ == "__main__":
+    flags.adopt_module_key_flags(timing)
     app.run(main)

@@ -3,89 +3,103 @@
 The largest vocabulary needs about 13 GB of memory.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 from absl import app, flags
 
-import harness
 import sampled_seq_loss
-import speed
-import timing
+from measuring import on_tensorflow, timing
+from measuring.on_tensorflow import Comparison
+from measuring.timing import Contender
+from workloads import losses
+from workloads.inputs import VOCAB_SIZE, LossInputs, make_inputs
 
 _MAX_TOKENS = 1536  # The batch has 1,442 real tokens.
 # Sparse gradients never read the first moment, so leaving it out saves memory and no time.
 _ROW_ADAM = functools.partial(sampled_seq_loss.RowAdam, sparse_only=[".*"])
 
 
-def make_step(
-    problem: harness.Problem,
-    loss: Callable[..., tf.Tensor] = speed.ours,
-    optimizer: Callable[..., Any] = _ROW_ADAM,
-    tied: bool = False,
-    jit_compile: bool = False,
-) -> Callable[[], tf.Tensor]:
-    """With `tied`, the table is a Keras `Embedding`'s, and the gradients are clipped."""
-    table, bias, embed = problem.table, problem.bias, None
-    if tied:
-        embed = keras.layers.Embedding(*table.shape, "zeros")
-        embed.build()
-        embed.embeddings.assign(table)
-        table = embed.embeddings
-    update = optimizer(global_clipnorm=1.0 if tied else None)
-    update.build([table, bias])
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """How a step is made. By default it is ours: the sampled loss and `RowAdam`."""
 
-    @tf.function(jit_compile=jit_compile)
-    def step(labels: tf.Tensor, hidden: tf.Tensor, weights: tf.Tensor) -> Any:
+    loss: losses.Loss = losses.sampled
+    optimizer: Callable[..., keras.Optimizer] = _ROW_ADAM
+    tied: bool = False  # The table is a Keras `Embedding`'s, and the gradients are clipped.
+    jit_compile: bool = False
+
+
+def make_step(inputs: LossInputs, setup: Setup) -> Callable[[], tf.Tensor]:
+    """A step on new labels, which returns the loss."""
+    embed = as_embedding(inputs.table) if setup.tied else None
+    table, bias = inputs.table if embed is None else embed.embeddings, inputs.bias
+    optimizer = setup.optimizer(global_clipnorm=1.0 if setup.tied else None)
+    optimizer.build([table, bias])
+
+    @tf.function(jit_compile=setup.jit_compile)
+    def step(labels: tf.Tensor, hidden: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, ...]:
         with tf.GradientTape() as tape:
             tape.watch(hidden)
             states = hidden if embed is None else hidden + embed(tf.roll(labels, 1, 1))
-            value = loss(labels, states, weights, table, bias)
+            value = setup.loss(LossInputs(labels, states, weights, table, bias))
         d_hidden, *gradients = tape.gradient(value, [hidden, table, bias])
-        update.apply(gradients)
+        optimizer.apply(gradients)
         return value, d_hidden
 
-    # New labels at each step, or their rows would stay in the cache at any V.
-    rng, shape = np.random.default_rng(0), (64, *problem.labels.shape)
-    labels = (table.shape[0] ** rng.random(shape) * problem.weights.numpy()).astype(np.int64)
-    batches, rest = itertools.cycle(map(tf.constant, labels)), (problem.hidden, problem.weights)
-    return lambda: step(next(batches), *rest)[0]
+    # The step keeps only these, so that a table that `embed` has copied can be freed.
+    batches, hidden, weights = changing_labels(inputs), inputs.hidden, inputs.weights
+    return lambda: step(next(batches), hidden, weights)[0]
 
 
-def comparisons() -> Iterator[tuple[str, int, Callable[[], Any]]]:
-    """Titles, rounds, and functions that build the two contenders."""
+def as_embedding(table: tf.Variable) -> keras.layers.Embedding:
+    embed = keras.layers.Embedding(*table.shape, "zeros")
+    embed.build()
+    embed.embeddings.assign(table)
+    return embed
 
-    def pair(first: dict[str, Any], second: dict[str, Any]) -> Callable[[], Any]:
-        def build(vocab_size: int = harness.VOCAB_SIZE, **options: Any) -> Any:
-            return make_step(harness.make_problem(vocab_size=vocab_size), **options)
 
-        return lambda: (build(**first), build(**second))
+def changing_labels(inputs: LossInputs) -> Iterator[tf.Tensor]:
+    """With the same labels at each step, their rows would stay in the cache at any V."""
+    rng, shape = np.random.default_rng(0), (64, *inputs.labels.shape)
+    labels = (inputs.table.shape[0] ** rng.random(shape) * inputs.weights.numpy()).astype(np.int64)
+    return itertools.cycle(map(tf.constant, labels))
 
-    budgeted = {"jit_compile": True, "loss": functools.partial(speed.ours, max_tokens=_MAX_TOKENS)}
-    kinds: dict[str, dict[str, Any]] = {
-        "": {},
-        ", tied and clipped": {"tied": True},
-        ", tied and clipped, XLA": {"tied": True, **budgeted},
+
+def pair(
+    first: Setup, second: Setup, vocab_sizes: tuple[int, int] = (VOCAB_SIZE, VOCAB_SIZE)
+) -> Callable[[], list[Contender]]:
+    """The function that builds the two steps, each with a table of its own."""
+    sides = list(zip((first, second), vocab_sizes, strict=True))
+    return lambda: [make_step(make_inputs(vocab_size=size), setup) for setup, size in sides]
+
+
+def comparisons() -> Iterator[Comparison]:
+    ours, usual = Setup(), Setup(losses.flattened, keras.optimizers.Adam)
+    budgeted = Setup(functools.partial(losses.sampled, max_tokens=_MAX_TOKENS), jit_compile=True)
+    kinds = {
+        "": ours,
+        ", tied and clipped": Setup(tied=True),
+        ", tied and clipped, XLA": dataclasses.replace(budgeted, tied=True),
     }
-    for (kind, options), size in itertools.product(kinds.items(), (400_000, 2_000_000)):
-        yield f"V={size:,} / V=40,000{kind}", 100, pair({"vocab_size": size, **options}, options)
-    usual = {"loss": speed.flattened, "optimizer": keras.optimizers.Adam}
+    for (kind, setup), size in itertools.product(kinds.items(), (400_000, 2_000_000)):
+        yield f"V={size:,} / V=40,000{kind}", 100, pair(setup, setup, (size, VOCAB_SIZE))
     for size, rounds in ((40_000, 40), (400_000, 10)):
-        ours = {"vocab_size": size}
-        yield f"flattened tf.nn and Adam / ours, V={size:,}", rounds, pair(usual | ours, ours)
-    yield "XLA / XLA with max_tokens", 50, pair({"jit_compile": True}, budgeted)
-    yield "XLA with max_tokens / no XLA", 50, pair(budgeted, {})
+        title = f"flattened tf.nn and Adam / ours, V={size:,}"
+        yield title, rounds, pair(usual, ours, (size, size))
+    yield "XLA / XLA with max_tokens", 50, pair(Setup(jit_compile=True), budgeted)
+    yield "XLA with max_tokens / no XLA", 50, pair(budgeted, ours)
 
 
 def main(_: list[str]) -> None:
-    print(f"{harness.describe_machine()}; Keras {keras.__version__}")
+    print(f"{on_tensorflow.describe_machine()}; Keras {keras.__version__}")
     print("Loss, gradients and update; medians.")
-    harness.report(comparisons())
+    on_tensorflow.report(comparisons())
 
 
 if __name__ == "__main__":

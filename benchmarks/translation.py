@@ -3,7 +3,6 @@
 import pathlib
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 
@@ -12,43 +11,42 @@ import numpy as np
 import tensorflow as tf
 from absl import flags
 
-import harness
 import sampled_seq_loss
-import speed
-import timing
 import translate
 from launching import command_line
+from measuring import on_tensorflow, timing
+from measuring.timing import Contender
 from text_data import batching, files
 from text_data.batching import Batch
 from text_data.errors import InputError
 from text_data.vocabulary import PAD, Vocabulary
 from text_models.translator import Translator
 from text_training import options
+from workloads import losses
+from workloads.inputs import LossInputs
 
 _WARM_UP, _STEPS = 2, 40
 
 
-def no_loss(labels: Any, hidden: Any, weights: Any, table: Any, bias: Any) -> tf.Tensor:
+def no_loss(inputs: LossInputs) -> tf.Tensor:
     """Costs next to nothing, and still needs the whole backward pass."""
-    return tf.reduce_sum(hidden[..., 0] * weights)
+    return tf.reduce_sum(inputs.hidden[..., 0] * inputs.weights)
 
 
-def make_step(
-    model: Translator, loss: Callable[..., tf.Tensor], batches: Sequence[Batch]
-) -> Callable[[], Any]:
+def make_step(model: Translator, loss: losses.Loss, batches: Sequence[Batch]) -> Contender:
     """A step on the next batch: with `RowAdam` for our loss, and Keras's Adam for the others."""
     model(tuple(map(tf.constant, batches[0])))
-    variables, remaining, ours = model.trainable_variables, iter(batches), loss is speed.ours
+    variables, remaining, ours = model.trainable_variables, iter(batches), loss is losses.sampled
     optimizer = sampled_seq_loss.RowAdam(global_clipnorm=1.0) if ours else keras.optimizers.Adam()
     optimizer.build(variables)
 
     @tf.function(input_signature=[tf.TensorSpec([None, None], tf.int32)] * 2)
-    def step(source: tf.Tensor, target: tf.Tensor) -> Any:
+    def step(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor | list[tf.Tensor]:
         labels = tf.cast(target[:, 1:], tf.int64)
         weights = tf.cast(labels != PAD, tf.float32)
         with tf.GradientTape() as tape:
             hidden = model((source, target[:, :-1]))
-            value = loss(labels, hidden, weights, model.table.value, model.bias.value)
+            value = loss(LossInputs(labels, hidden, weights, model.table.value, model.bias.value))
         gradients = tape.gradient(value, variables)
         if loss is no_loss:
             return gradients
@@ -59,17 +57,16 @@ def make_step(
     return lambda: step(*next(remaining))
 
 
-def report(title: str, batches: list[Batch], make_model: Callable[[], Any]) -> None:
+def report(title: str, batches: list[Batch], make_model: Callable[[], Translator]) -> None:
     contenders = {
-        "ours": speed.ours,
-        "flattened tf.nn and Adam": speed.flattened,
-        "dense softmax and Adam": speed.dense,
+        "ours": losses.sampled,
+        "flattened tf.nn and Adam": losses.flattened,
+        "dense softmax and Adam": losses.dense,
         "no loss and no update": no_loss,
     }
     steps = [make_step(make_model(), loss, batches) for loss in contenders.values()]
-    seconds = (
-        np.array(timing.take_turns(steps, len(batches), harness.wait))[:, _WARM_UP:].sum(1) / 1000
-    )
+    milliseconds = np.array(timing.take_turns(steps, len(batches), on_tensorflow.wait))
+    seconds = milliseconds[:, _WARM_UP:].sum(1) / 1000
     labels = [target[:, 1:] for _, target in batches[_WARM_UP:]]
     tokens = sum(map(np.count_nonzero, labels))
     print(f"{title}: {tokens / sum(x.size for x in labels):.0%} real tokens")
@@ -82,9 +79,9 @@ def main() -> None:
     source, target = (Vocabulary(side) for side in zip(*pairs, strict=True))
     examples = [(source.encode(one), target.encode(other)) for one, other in pairs]
     size, count = options.BATCH_SIZE.value, _WARM_UP + timing.scaled(_STEPS)
-    if len(target) <= speed.NUM_SAMPLED or len(examples) < size * count:
+    if len(target) <= losses.NUM_SAMPLED or len(examples) < size * count:
         raise InputError(
-            f"--train must have {size * count:,} pairs and over {speed.NUM_SAMPLED:,} target "
+            f"--train must have {size * count:,} pairs and over {losses.NUM_SAMPLED:,} target "
             f"words. Received: {len(examples):,} and {len(target):,}."
         )
 
@@ -92,12 +89,11 @@ def main() -> None:
         keras.utils.set_random_seed(0)
         return Translator(len(source), target, options.HIDDEN_SIZE.value)
 
-    print(f"{harness.describe_machine()}; V={len(target):,}")
+    print(f"{on_tensorflow.describe_machine()}; V={len(target):,}")
     picks = np.random.default_rng(0).permutation(len(examples))[: size * count].reshape(count, -1)
     report("Random batches", [batching.pad([examples[i] for i in x]) for x in picks], make_model)
-    report(
-        "Batches of similar lengths", list(batching.batches(examples, size, 0))[:count], make_model
-    )
+    similar = list(batching.batches(examples, size, 0))[:count]
+    report("Batches of similar lengths", similar, make_model)
 
 
 if __name__ == "__main__":

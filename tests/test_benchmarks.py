@@ -1,69 +1,159 @@
 """The contenders compute what they claim to. Nothing is timed here."""
 
 import functools
+import os
+import pathlib
+import subprocess
+import sys
+import textwrap
+import types
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from absl import flags
+from absl.testing import flagsaver
 
-import compiled_programs
-import contest
-import gpu_cases
-import harness
+import gpu
 import keras_fit
-import proposals
 import sampled_seq_loss as ssl
-import speed
 import step
+from contest import proposals
+from contest.methods import Method
+from contest.run import Run, race
+from contest.task import Task
+from gpu_suite import cases, programs, reference
+from measuring import timing
 from text_data import lexicon
+from workloads import losses, traced
+from workloads.inputs import make_inputs
+
+BENCHMARKS = pathlib.Path(__file__).parents[1] / "benchmarks"
+
+
+@pytest.fixture
+def inputs():
+    return make_inputs(8, hidden_size=8, vocab_size=3000)
+
+
+@pytest.fixture
+def default_flags():
+    flags.FLAGS.mark_as_parsed()
+    with flagsaver.flagsaver():
+        yield
+
+
+@pytest.fixture
+def spend(monkeypatch):
+    """Stops the clock, and gives the function that moves it on by some milliseconds."""
+    spent = []
+    clock = types.SimpleNamespace(perf_counter=lambda: sum(spent) / 1000)
+    monkeypatch.setattr(timing, "time", clock)
+    return spent.append
 
 
 def test_the_stated_shape():
-    problem = harness.make_problem(hidden_size=2)
-    assert problem.labels.shape == (64, 50)
-    assert problem.num_real / 3200 == pytest.approx(0.45, abs=0.01)
-    assert harness.make_problem(640, hidden_size=2).num_real == 10 * problem.num_real
+    inputs = make_inputs(hidden_size=2)
+    assert inputs.labels.shape == (64, 50)
+    assert inputs.num_real / 3200 == pytest.approx(0.45, abs=0.01)
+    assert make_inputs(640, hidden_size=2).num_real == 10 * inputs.num_real
 
 
-def test_the_contenders_agree():
-    problem = harness.make_problem(8, hidden_size=8, vocab_size=3000)
-    loss, gradients = problem.step(speed.dense)()
-    exact, exact_gradients = problem.step(functools.partial(speed.ours, training=False))()
-    for one, other in zip([loss, *gradients], [exact, *exact_gradients], strict=True):
-        np.testing.assert_allclose(one, other, atol=1e-5)
-    for sampled in (speed.ours, speed.flattened, speed.mapped):
+def test_the_contenders_agree(inputs):
+    def run(loss):
+        return traced.forward_and_backward(inputs, loss)()
+
+    loss, gradients = run(losses.dense)
+    for exact, exact_gradients in map(run, (losses.exact, losses.dense_on_real_tokens)):
+        for one, other in zip([loss, *gradients], [exact, *exact_gradients], strict=True):
+            np.testing.assert_allclose(one, tf.convert_to_tensor(other), atol=1e-5)
+    for sampled in (losses.sampled, losses.flattened, losses.mapped):
         # Sampled losses have other values, but move the hidden states the same way.
-        slope = np.ravel(problem.step(sampled)()[1][0])
+        slope = np.ravel(run(sampled)[1][0])
         assert np.corrcoef(slope, np.ravel(gradients[0]))[0, 1] > 0.8
 
 
-def test_fit_and_the_custom_loop_take_the_same_steps():
-    problem = harness.make_problem(8, hidden_size=8, vocab_size=3000)
-    custom, tables = keras_fit.custom_step(problem, "SGD"), []
-    tables.append(keras_fit.fit(problem, "SGD", 2, lambda: tables.append(custom())))
-    one, other = (table.numpy() - problem.table.numpy() for table in tables[-2:])
+def test_a_comparison_gives_the_medians_without_the_first_round(spend):
+    first, second = iter([900, 8, 30, 10]), iter([900, 4, 5, 1])
+    medians = timing.compare([lambda: spend(next(first)), lambda: spend(next(second))], rounds=3)
+    assert medians == pytest.approx((10, 4, 6))
+
+
+def test_a_loop_is_charged_for_the_time_between_its_steps(spend):
+    def loop(steps, after_step):
+        for _ in range(steps):
+            spend(5)
+            after_step()
+            spend(1)
+
+    assert timing.compare_loop(loop, lambda: spend(2), rounds=1) == pytest.approx((6, 2, 3))
+
+
+@pytest.mark.usefixtures("default_flags")
+def test_the_fit_benchmark_obeys_the_timing_flags(monkeypatch, inputs, capsys):
+    rounds = []
+    monkeypatch.setattr(keras_fit, "make_inputs", lambda: inputs)
+    monkeypatch.setattr(timing, "compare_loop", lambda *args: rounds.append(args[-1]) or (2, 1, 2))
+    flags.FLAGS.turns, flags.FLAGS.rounds, flags.FLAGS.only = 8, 0.5, "SGD"
+    keras_fit.main([])
+    assert rounds == [4] and capsys.readouterr().out.splitlines()[-1].startswith("SGD")
+
+
+def test_fit_and_the_custom_loop_take_the_same_steps(inputs):
+    custom, tables = keras_fit.custom_step(inputs, "SGD"), []
+    tables.append(keras_fit.fit(inputs, "SGD", 2, lambda: tables.append(custom())))
+    one, other = (table.numpy() - inputs.table.numpy() for table in tables[-2:])
     assert np.abs(one).max() > 1e-4
     np.testing.assert_allclose(one, other, atol=1e-7)
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_the_timed_step_trains(tied):
-    problem = harness.make_problem(8, hidden_size=8, vocab_size=3000)
-    run = step.make_step(problem, optimizer=functools.partial(ssl.RowAdam, 0.03), tied=tied)
-    losses = [float(run()) for _ in range(65)]
-    assert losses[64] < losses[0] - 0.5  # The same batch again.
+def test_the_timed_step_trains(inputs, tied):
+    run = step.make_step(
+        inputs, step.Setup(optimizer=functools.partial(ssl.RowAdam, 0.03), tied=tied)
+    )
+    values = [float(run()) for _ in range(65)]
+    assert values[64] < values[0] - 0.5  # The same batch again.
 
 
 @pytest.mark.parametrize("program", ["sampled", "exact"])
 def test_the_gpu_check_passes_right_results_and_finds_each_wrong_one(program):
-    case = gpu_cases.Case(program, gpu_cases.Shape(1500, 8, 64, 8, 16))
-    inputs = gpu_cases.make_inputs(case.shape) | {"weights": gpu_cases.checked_weights(case.shape)}
-    results = compiled_programs.compiled(case)(*(inputs[name] for name in case.input_names))
-    assert max(gpu_cases.errors(case, results).values()) < 0.01
+    case = cases.Case(program, cases.Shape(1500, 8, 64, 8, 16))
+    inputs = cases.make_inputs(case.shape) | {"weights": reference.checked_weights(case.shape)}
+    results = programs.compiled(case)(*(inputs[name] for name in case.input_names))
+    results = [result.numpy() for result in results]
+    assert max(reference.errors(case, results).values()) < 0.01
     for place in (0, 1, 2, 4 if program == "sampled" else 3):
-        spoilt = [x * 1.05 if i == place else x for i, x in enumerate(results)]
-        assert max(gpu_cases.errors(case, spoilt).values()) > 0.03
+        wrong = [x * 1.05 if i == place else x for i, x in enumerate(results)]
+        assert max(reference.errors(case, wrong).values()) > 0.03
+
+
+@pytest.mark.usefixtures("default_flags")
+def test_exported_programs_need_neither_tensorflow_nor_the_library(tmp_path):
+    # A stand-in for JAX, with which the program gets as far as compiling its first file.
+    (tmp_path / "sitecustomize.py").write_text(
+        textwrap.dedent("""
+            import importlib.machinery, sys, unittest.mock
+
+            sys.modules.update(tensorflow=None, keras=None, sampled_seq_loss=None)
+            jax = unittest.mock.MagicMock(__version__="0")
+            jax.__spec__ = importlib.machinery.ModuleSpec("jax", None)
+            jax.devices()[0].client.compile_and_load = lambda text, *_: sys.exit(f"Got {text}.")
+            sys.modules.update({"jax": jax, "jax.extend": jax.extend})
+        """)
+    )
+    with flagsaver.flagsaver(small=True):
+        for case in gpu.own_cases():
+            (tmp_path / case.file_name).write_text(case.program)
+    options = ["--small", "--notorch", f"--programs={tmp_path}"]
+    result = subprocess.run(
+        [sys.executable, BENCHMARKS / "gpu.py", *options],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.stderr.endswith("Got sampled.\n")
 
 
 def test_the_lexicon_ranks_by_the_dice_coefficient():
@@ -73,17 +163,17 @@ def test_the_lexicon_ranks_by_the_dice_coefficient():
     assert table[3:].tolist() == [[5, 7], [6, 7], [7, -1], [-1, -1]]
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("default_flags")
 def test_the_runs_of_a_contest_start_alike_and_learn():
-    flags.FLAGS.mark_as_parsed()
+    flags.FLAGS.hidden_size, flags.FLAGS.learning_rate = 32, 0.01
     words = np.random.default_rng(0).integers(3, 600, size=[64, 4]).tolist()
     examples = [([2, *row, 2],) * 2 for row in words]
-    task = contest.Task(examples, examples, 600, np.ones(600), batch_size=32, epochs=3)
+    task = Task(examples, examples, 600, np.ones(600), batch_size=32, epochs=3)
     methods = [
-        contest.Method("plain", optimizer=keras.optimizers.Adam),
-        contest.Method("two passes", 64, proposal=functools.partial(proposals.TwoPass, size=32)),
+        Method("plain", optimizer=keras.optimizers.Adam),
+        Method("two passes", 64, proposal=functools.partial(proposals.TwoPass, size=32)),
     ]
-    runs = [contest.Run(task, method) for method in methods]
+    runs = [Run(task, method) for method in methods]
     np.testing.assert_array_equal(*(run.model.table for run in runs))
-    contest.race(runs, 2)
+    race(runs, 2)
     assert all(run.step == 6 and run.curve[1][1] < run.curve[0][1] < 600 for run in runs)

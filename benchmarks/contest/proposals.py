@@ -5,7 +5,7 @@ import abc
 import tensorflow as tf
 
 import sampled_seq_loss
-import transformer
+from contest.transformer import Transformer
 
 _POOL, _HEAD, _TOKENS_PER_SCORER = 16384, 256, 4
 _CENTROIDS, _STEPS_PER_REFRESH = 128, 50
@@ -14,7 +14,7 @@ _CENTROIDS, _STEPS_PER_REFRESH = 128, 50
 class Proposal(abc.ABC):
     """Picks the `size` classes to which the batch seems to give the most probability."""
 
-    def __init__(self, model: transformer.Transformer, size: int) -> None:
+    def __init__(self, model: Transformer, size: int) -> None:
         self.table, self.bias, self.size = model.table, model.bias, size
         self.vocab_size = int(self.table.shape[0])
 
@@ -61,7 +61,7 @@ class TwoPass(Proposal):
 class Quantised(Proposal):
     """As in MIDX: a row of the table stands for the sum of two centroids, refreshed by k-means."""
 
-    def __init__(self, model: transformer.Transformer, size: int) -> None:
+    def __init__(self, model: Transformer, size: int) -> None:
         super().__init__(model, size)
         first = self.table.numpy()[: 2 * _CENTROIDS]
         self.books = tf.Variable(first.reshape(2, _CENTROIDS, -1), trainable=False)

@@ -1,7 +1,5 @@
 """A small Transformer, with or without an encoder, that trains on a CPU in minutes."""
 
-from typing import Any
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -23,10 +21,12 @@ class _Attention(keras.layers.Layer):
             keras.layers.Dense(width, use_bias=False) for _ in range(4)
         )
 
-    def build(self, _: Any) -> None:
+    def build(self, _: object) -> None:
         """The inner layers build themselves in the first call."""
 
-    def call(self, states: tf.Tensor, offsets: tf.Tensor, memory: Any = None) -> tf.Tensor:
+    def call(
+        self, states: tf.Tensor, offsets: tf.Tensor, memory: tf.Tensor | None = None
+    ) -> tf.Tensor:
         size, normal = self.width // _HEADS, self.normalize(states)
         memory = normal if memory is None else memory
 
@@ -52,10 +52,13 @@ class _Stack(keras.layers.Layer):
         self.before, self.after = (keras.layers.LayerNormalization() for _ in range(2))
         self.widen, self.narrow = keras.layers.Dense(2 * width, "relu"), keras.layers.Dense(width)
 
-    def build(self, _: Any) -> None:
+    def build(self, _: object) -> None:
         """The inner layers build themselves in the first call."""
 
-    def call(self, ids: tf.Tensor, offsets: tf.Tensor, context: Any = None) -> tf.Tensor:
+    def call(
+        self, ids: tf.Tensor, offsets: tf.Tensor, context: tuple[tf.Tensor, ...] = ()
+    ) -> tf.Tensor:
+        """`offsets` are added to the attention scores. `context` is `(offsets, memory)`."""
         states = self.embed(ids) * self.width**0.5 + self.positions[: tf.shape(ids)[1]]
         states = self.attend(states, offsets)
         if self.consult is not None:
@@ -73,7 +76,7 @@ class Transformer(keras.layers.Layer):
         start = sampled_seq_loss.UnigramBias(counts)
         self.bias = self.add_weight(shape=[len(counts)], initializer=start, name="bias")
 
-    def build(self, _: Any) -> None:
+    def build(self, _: object) -> None:
         """The inner layers build themselves in the first call."""
 
     @property
@@ -82,7 +85,8 @@ class Transformer(keras.layers.Layer):
         return self.decoder.embed.embeddings
 
     def call(self, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:
-        steps, context = tf.range(tf.shape(inputs[-1])[1]), None
+        steps = tf.range(tf.shape(inputs[-1])[1])
+        context: tuple[tf.Tensor, ...] = ()
         if self.encoder is not None:
             offsets = tf.where(tf.equal(inputs[0], PAD), -1e9, 0.0)[:, None, None]
             context = offsets, self.encoder(inputs[0], offsets)

@@ -1,21 +1,29 @@
 """PyTorch's dense cross-entropy, as a baseline for `gpu.py`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
-from gpu_cases import Case
+from gpu_suite.cases import Case
+from gpu_suite.runtime import Runtime
 
 
-def _loss(labels: Any, weights: Any, hidden: Any, table: Any, bias: Any) -> torch.Tensor:
+def _loss(
+    labels: torch.Tensor,
+    weights: torch.Tensor,
+    hidden: torch.Tensor,
+    table: torch.Tensor,
+    bias: torch.Tensor,
+) -> torch.Tensor:
     logits = torch.nn.functional.linear(hidden.flatten(0, 1), table, bias).float()
     losses = torch.nn.functional.cross_entropy(logits, labels.flatten().long(), reduction="none")
     return (losses * weights.flatten()).sum() / weights.sum()
 
 
-class TorchRuntime:
+class TorchRuntime(Runtime[torch.Tensor]):
+    """Runs the dense loss for any case, eagerly or through `torch.compile`."""
+
     def __init__(self, on_gpu: bool, compiled: bool) -> None:
         self.on_gpu, self._compiled = on_gpu, compiled
         self.label = f"PyTorch {torch.__version__}"
@@ -26,10 +34,12 @@ class TorchRuntime:
             return torch.from_numpy(array).to(device)
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
 
-    def load(self, case: Case) -> Callable[..., list[Any]]:
+    def load(self, case: Case) -> Callable[..., list[torch.Tensor]]:
         loss = torch.compile(_loss) if self._compiled else _loss
 
-        def run(labels: Any, weights: Any, *sources: Any) -> list[Any]:
+        def run(
+            labels: torch.Tensor, weights: torch.Tensor, *sources: torch.Tensor
+        ) -> list[torch.Tensor]:
             leaves = [source.detach().requires_grad_() for source in sources]
             value = loss(labels, weights, *leaves)
             return [value.detach(), *torch.autograd.grad(value, leaves)]
@@ -39,11 +49,11 @@ class TorchRuntime:
     def get(self, result: torch.Tensor) -> np.ndarray:
         return result.cpu().float().numpy()
 
-    def wait(self, results: list[Any]) -> None:
+    def wait(self, results: list[torch.Tensor]) -> None:
         if self.on_gpu:
             torch.cuda.synchronize()
 
-    def memory(self, case: Case, call: Callable[[], Any]) -> int | None:
+    def memory(self, case: Case, call: Callable[[], list[torch.Tensor]]) -> int | None:
         if not self.on_gpu:
             return None
         torch.cuda.reset_peak_memory_stats()

@@ -1,0 +1,46 @@
+"""The outcome of a contest, as a table and as a plot. The first run is the baseline."""
+
+from collections.abc import Mapping, Sequence
+
+import matplotlib.figure
+
+from contest.methods import DIAGNOSED, PLOTTED
+from contest.run import Run
+
+
+def show(runs: Sequence[Run]) -> None:
+    """Prints each run's result, and when it reached the baseline's final perplexity."""
+    seconds, goal = runs[0].curve[-1]
+    print(f"{'':30}{'perplexity':>11}{'gap':>8}{'ms a step':>11}{'seconds':>9}  to the baseline's")
+    for run in runs:
+        spent, perplexity = run.curve[-1]
+        reached = next((time for time, value in run.curve if value <= goal), None)
+        print(
+            f"{run.method.title:30}{perplexity:11.3f}{perplexity / goal - 1:+8.1%}"
+            f"{run.seconds / run.steps * 1000:11.1f}{spent:9.0f}  "
+            + ("never" if reached is None else f"{reached:.0f} s, {seconds / reached:.1f}x")
+        )
+    for run in runs:
+        if run.method in DIAGNOSED:
+            print(f"\n{run.method.title}, at the end:\n{run.sampling_report()}", flush=True)
+
+
+def plot(results: Mapping[str, Sequence[Run]], path: str) -> None:
+    """Draws perplexity against time, with a panel for each contest."""
+    figure = matplotlib.figure.Figure((5.2 * len(results), 4.2), layout="constrained")
+    panels = figure.subplots(1, len(results), squeeze=False)[0]
+    for axes, (title, runs) in zip(panels, results.items(), strict=True):
+        for run in runs:
+            if run.method in PLOTTED:
+                color = f"C{PLOTTED.index(run.method)}"
+                axes.plot(*zip(*run.curve, strict=True), ".-", color=color, label=run.method.title)
+        goal = runs[0].curve[-1][1]
+        axes.axhline(goal, color="C0", linestyle=":", linewidth=1)
+        axes.set(
+            title=title, xscale="log", xlabel="Seconds of training", ylim=(goal * 0.85, goal * 1.9)
+        )
+        axes.set_ylabel("Exact validation perplexity")
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})

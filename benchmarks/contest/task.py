@@ -1,0 +1,45 @@
+"""What a contest trains on."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+import sampled_seq_loss
+from text_data import batching
+from text_data.batching import Batch, Example, Ids
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A corpus as ids, and how long to train on it."""
+
+    train: Sequence[Example]
+    valid: Sequence[Example]
+    source_size: int | None  # None for a language model.
+    counts: np.ndarray  # Of each target word.
+    batch_size: int
+    epochs: int
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * math.ceil(len(self.train) / self.batch_size)
+
+    def batches(self, seed: int, max_classes: int | None) -> Iterator[tuple[Batch, Ids]]:
+        """Training batches without end, each with the classes of its part of the corpus.
+
+        Without `max_classes` the corpus is not cut into parts, and the classes are empty.
+        """
+        for epoch in itertools.count():
+            epoch_seed, examples = [seed, epoch], self.train
+            parts = [(slice(None), np.zeros(0, np.int32))]
+            if max_classes:
+                order = np.random.default_rng(epoch_seed).permutation(len(examples))
+                examples = [examples[i] for i in order]
+                targets = [example[-1] for example in examples]
+                parts = sampled_seq_loss.partition_corpus(targets, max_classes)
+            for rows, classes in parts:
+                for batch in batching.batches(examples[rows], self.batch_size, epoch_seed):
+                    yield batch, classes
