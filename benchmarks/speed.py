@@ -29,8 +29,14 @@ def comparisons(inputs: LossInputs) -> Iterator[Comparison]:
     yield "flattened tf.nn / sampled", 100, lambda: (step(losses.flattened), ours)
     yield 'implementation="tf.nn" / sampled', 100, lambda: (step(through_tf_nn), ours)
     yield "dense / sampled", 9, lambda: (step(dense), ours)
+    yield "dense on real tokens / sampled", 9, lambda: (step(dense_on_real_tokens), ours)
     yield "tf.map_fn / per sequence", 9, lambda: (step(losses.mapped), step(per_sequence))
     yield "dense / exact, forward", 9, lambda: (forward(dense), forward(exact))
+    yield (
+        "dense on real tokens / exact, forward",
+        9,
+        lambda: (forward(dense_on_real_tokens), forward(exact)),
+    )
     yield "dense / exact", 5, lambda: (step(dense), step(exact))
     yield "dense on real tokens / exact", 5, lambda: (step(dense_on_real_tokens), step(exact))
 

@@ -1,5 +1,6 @@
 """The contenders compute what they claim to. Nothing is timed here."""
 
+import dataclasses
 import functools
 import os
 import pathlib
@@ -18,6 +19,7 @@ from absl.testing import flagsaver
 import gpu
 import keras_fit
 import sampled_seq_loss as ssl
+import speed
 import step
 from contest import proposals
 from contest.methods import Method
@@ -72,6 +74,18 @@ def test_the_contenders_agree(inputs):
         # Sampled losses have other values, but move the hidden states the same way.
         slope = np.ravel(run(sampled)[1][0])
         assert np.corrcoef(slope, np.ravel(gradients[0]))[0, 1] > 0.8
+
+
+def test_the_rows_on_real_tokens_never_touch_the_padding(inputs):
+    hidden = tf.where(inputs.weights[..., None] > 0, inputs.hidden, np.nan)
+    rows = speed.comparisons(dataclasses.replace(inputs, hidden=hidden))
+    builders = {title: build for title, _, build in rows}
+    assert np.isnan(builders["dense / exact, forward"]()[0]())
+    dense, exact = builders["dense on real tokens / exact, forward"]()
+    assert float(dense()) == pytest.approx(float(exact()))
+    dense_step, _ = builders["dense on real tokens / sampled"]()
+    loss, (_, table_gradient, _) = dense_step()
+    assert float(loss) == pytest.approx(float(exact())) and np.isfinite(table_gradient).all()
 
 
 def test_a_comparison_gives_the_medians_without_the_first_round(spend):
