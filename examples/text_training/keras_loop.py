@@ -26,6 +26,20 @@ def as_dataset(batches: list[Batch]) -> tf.data.Dataset:
     return tf.data.Dataset.from_tensor_slices((packed, rows)).map(unpack)
 
 
+def compile_for_any_shape(model: keras.Model, optimizer: keras.Optimizer) -> None:
+    """Compiles the model so that `fit` and `evaluate` each trace their step once.
+
+    Keras traces for the shape of the first batch, whatever the dataset declares, and again when the
+    length or the batch size first differs. So the steps get their own `tf.function`, with B and T
+    unknown. `run_eagerly` only keeps Keras from wrapping them in another.
+    """
+    known_words = sampled_seq_loss.Perplexity(ignore_class=UNKNOWN)
+    model.compile(optimizer, metrics=[known_words], run_eagerly=True)
+    ids_and_labels = (tf.TensorSpec([None, None], tf.int32),) * 2
+    model.train_step = tf.function(model.train_step, [ids_and_labels], autograph=False)
+    model.test_step = tf.function(model.test_step, [ids_and_labels], autograph=False)
+
+
 class KerasLoop(Trainer):
     """Trains with `fit` and scores with `evaluate`."""
 
@@ -34,8 +48,7 @@ class KerasLoop(Trainer):
         # A sample of every class is the full softmax.
         num_sampled = options.NUM_SAMPLED.value if loss == "sampled" else len(vocabulary)
         self.model = next_token.make_model(vocabulary, options.HIDDEN_SIZE.value, num_sampled)
-        known_words = sampled_seq_loss.Perplexity(ignore_class=UNKNOWN)
-        self.model.compile(self.optimizer, metrics=[known_words])
+        compile_for_any_shape(self.model, self.optimizer)
         self.optimizer.build(self.model.trainable_variables)
 
     @property

@@ -17,7 +17,7 @@ from text_training.options import LossName
 
 AfterStep = Callable[[float], bool]  # Takes a step's loss, and returns True to stop.
 
-_UNTIMED_STEPS = 3  # They trace the step; `fit` does so again when it meets a second length.
+_UNTIMED_STEPS = 3  # They trace and optimise the step, and warm up the caches.
 
 
 class Trainer(abc.ABC):
