@@ -6,12 +6,12 @@ import re
 import signal
 import subprocess
 import sys
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import slow
 from text_data import batching
 from text_data.vocabulary import Vocabulary
 from text_models.translator import Translator
@@ -23,11 +23,19 @@ TRANSLATION = ["--train=pairs.tsv", "--epochs=25", "--learning_rate=0.005"]
 LANGUAGE = ["--train=text.txt", "--epochs=6", "--window=5"]
 
 
+class UnbrokenRun(NamedTuple):
+    """One run serves both to show that a program learns, and to compare a resumed run with."""
+
+    output: str
+    checkpoint_dir: pathlib.Path
+
+
 def run(program, folder, *flags, fails=False):
     command = [sys.executable, EXAMPLES / f"{program}.py", *SMALL, *flags]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert result.returncode == fails, result.stderr
     assert "Traceback" not in result.stderr
+    assert "retracing" not in result.stderr
     return result.stderr if fails else result.stdout
 
 
@@ -41,44 +49,59 @@ def assert_same_weights(*folders):
         np.testing.assert_allclose(one[name], other[name], atol=1e-3)
 
 
-@pytest.fixture
-def folder(tmp_path):
+def write_data(folder):
     sentences = [s for n in (1, 2, 3) for s in itertools.product(NUMBERS, repeat=n)]
     pairs = [f"{' '.join(s)}\t{' '.join(NUMBERS[word] for word in s)}\n" for s in sentences]
-    (tmp_path / "pairs.tsv").write_text("".join(reversed(pairs)), "utf-8")
-    (tmp_path / "text.txt").write_text("a b c d e f g h\n" * 200)
-    return tmp_path
+    (folder / "pairs.tsv").write_text("".join(reversed(pairs)), "utf-8")
+    (folder / "text.txt").write_text("a b c d e f g h\n" * 200)
+    return folder
 
 
-def test_translation_learns(folder):
-    whole = run("translate", folder, *TRANSLATION)
+def run_unbroken(program, tmp_path_factory, flags):
+    folder = write_data(tmp_path_factory.mktemp(program))
+    return UnbrokenRun(run(program, folder, *flags, "--checkpoint_dir=whole"), folder / "whole")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_data(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def translation(tmp_path_factory):
+    return run_unbroken("translate", tmp_path_factory, TRANSLATION)
+
+
+@pytest.fixture(scope="module")
+def language_model(tmp_path_factory):
+    return run_unbroken("language_model", tmp_path_factory, LANGUAGE)
+
+
+def test_translation_learns(translation):
+    whole = translation.output
     assert perplexity(whole) < 1.2
     assert "Validation BLEU, on tokens: " in whole
     assert re.findall("reference: (.*)", whole) == re.findall("model: +(.*)", whole) != []
 
 
-@pytest.mark.slow
-def test_a_resumed_translation_run_equals_an_unbroken_one(folder):
-    flags = TRANSLATION
-    run("translate", folder, *flags, "--checkpoint_dir=whole", "--samples=0")
+def test_a_resumed_translation_run_equals_an_unbroken_one(folder, translation):
+    flags = [*TRANSLATION, "--beam_width=1", "--shortlist=0"]  # The quickest way to decode.
     run("translate", folder, *flags, "--steps=13", "--samples=0")
     assert "Resumed from runs/translate-sampled at step 13" in run("translate", folder, *flags)
-    assert_same_weights(folder / "whole", folder / "runs/translate-sampled")
+    assert_same_weights(translation.checkpoint_dir, folder / "runs/translate-sampled")
 
     error = run("translate", folder, *flags, "--hidden_size=8", fails=True)
     assert "different --hidden_size (32, not 8)" in error
 
 
-def test_the_language_model_learns(folder):
-    output = run("language_model", folder, *LANGUAGE)
+def test_the_language_model_learns(language_model):
+    output = language_model.output
     assert "1,764 target tokens" in output  # 196 lines of 8 words and a boundary.
     assert perplexity(output) < 1.05
 
 
-@pytest.mark.slow
-def test_an_interrupted_language_model_run_equals_an_unbroken_one(folder):
+def test_an_interrupted_language_model_run_equals_an_unbroken_one(folder, language_model):
     flags = LANGUAGE
-    run("language_model", folder, *flags, "--checkpoint_dir=whole", "--samples=0")
 
     # The signal may come at any step.
     command = [sys.executable, EXAMPLES / "language_model.py", *SMALL, *flags]
@@ -88,7 +111,7 @@ def test_an_interrupted_language_model_run_equals_an_unbroken_one(folder):
         process.send_signal(signal.SIGTERM)
         assert b"Interrupted and saved" in process.stderr.read()
     assert "Resumed from" in run("language_model", folder, *flags, "--samples=0")
-    assert_same_weights(folder / "whole", folder / "runs/language_model-sampled")
+    assert_same_weights(language_model.checkpoint_dir, folder / "runs/language_model-sampled")
 
 
 def test_a_playlist_is_continued_without_repeats(folder):
@@ -101,16 +124,15 @@ def test_a_playlist_is_continued_without_repeats(folder):
     assert added[0] == "4" and sorted(added) == list("0145678")
 
 
-@pytest.mark.slow
 def test_the_default_compares_both_losses_on_the_standard_library(folder):
-    output = run("language_model", folder, "--seconds=1")
+    output = run("language_model", folder, "--seconds=0.2")
     assert int(re.search(r"V=([\d,]+)", output)[1].replace(",", "")) >= 40_000
     assert re.search(r"full softmax( +[\d,.]+){4}\n(.*\n)?sampled, same time( +[\d,.]+){4}", output)
     assert not (folder / "runs").exists()
 
 
 @pytest.mark.parametrize(
-    ("strategy", "workers"), [("mirrored", 2), slow("multi_worker", 2), slow("parameter_server", 1)]
+    ("strategy", "workers"), [("mirrored", 2), ("multi_worker", 2), ("parameter_server", 1)]
 )
 def test_each_strategy_learns_from_one_command(strategy, workers):
     flags = [f"--strategy={strategy}", f"--workers={workers}", "--vocab_size=1000", "--steps=40"]
