@@ -1,43 +1,431 @@
+"""Runs the snippets of each page of the manual, and checks what the page says of their results."""
+
 import pathlib
 import re
 import runpy
+import sysconfig
+import types
 
+import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
-import sampled_seq_loss
+import sampled_seq_loss as seq
+from tests import reference
 from tests.support import mirrored
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-SNIPPETS = {
-    name: re.findall(r"^```python\n(.*?)^```", text, re.M | re.S) for name, text in PAGES.items()
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
-
-
-@pytest.mark.parametrize("page", sorted(name for name, snippets in SNIPPETS.items() if snippets))
-def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    # AutoGraph needs the source in a file.
-    script = tmp_path / "snippets.py"
-    script.write_text("\n".join(SNIPPETS[page]))
-    # A process has room for one strategy; see `mirrored`.
-    strategy = mirrored()
-    monkeypatch.setattr(tf.distribute, "MirroredStrategy", lambda: strategy)
-    names = runpy.run_path(str(script))
-    assert 0 < float(names.get("loss", names.get("exact"))) < 100
-
-
 PUBLIC = {
-    name: getattr(module, name)
-    for module in (sampled_seq_loss, sampled_seq_loss.compat)
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (seq, seq.compat)
     for name in module.__all__
     if name != "compat"
 }
+CHECKS = {}
 
 
-@pytest.mark.parametrize("name", PUBLIC)
-def test_every_public_name_is_documented(name):
-    elsewhere = "README.md", "development.md", "examples.md", "migrating.md", "performance.md"
-    assert any(f"`{name}" in text for page, text in PAGES.items() if page not in elsewhere)
-    assert ">>>" in PUBLIC[name].__doc__
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.M | re.S)
+
+
+def checks(page):
+    """Registers a function that gets the names that the snippets of `page` have defined."""
+
+    def register(function):
+        CHECKS[page] = function
+        return function
+
+    return register
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def log_softmax(logits):
+    logits = np.asarray(logits, np.float64)
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def pick(values, ids):
+    return np.take_along_axis(np.asarray(values), np.asarray(ids)[..., None], -1)[..., 0]
+
+
+def dense_logits(hidden, table, bias=0.0):
+    hidden, table, bias = (tf.convert_to_tensor(x).numpy() for x in (hidden, table, bias))
+    return hidden @ table.T + bias
+
+
+def cross_entropy(labels, logits):
+    """The mean over the labels other than 0, which is padding throughout the manual."""
+    return -pick(log_softmax(logits), labels)[np.asarray(labels) != 0].mean()
+
+
+def ids_in(*tensors):
+    return {int(value) for tensor in tensors for value in np.ravel(tensor)}
+
+
+def draw_of(sampler, *inputs, **options):
+    """The ids, label counts and counts that `sampler` gives to a loss with these arguments."""
+    draws = []
+
+    def recording(request):
+        draws.append(sampler(request))
+        return draws[-1]
+
+    seq.sampled_softmax_loss(*inputs, sampler=recording, num_sampled=64, seed=[0, 1], **options)
+    return [np.ravel(part) for part in draws[0]]
+
+
+@checks("README.md")
+def check_readme(page):
+    assert_close(
+        page.exact, cross_entropy(page.labels, dense_logits(page.hidden, page.table, page.bias))
+    )
+    for gradient in page.gradients:
+        rows = ids_in(gradient.indices)
+        assert len(rows) == len(gradient.indices) <= 1024 + 6
+        assert rows >= ids_in(page.labels) - {0}
+
+    expected = cross_entropy(page.labels[:, 1:], page.model(page.labels[:, :-1]))
+    assert_close([page.exact_loss, np.log(page.perplexity)], expected)
+
+    names = vars(page) | {"dense": lambda hidden: dense_logits(hidden, page.table, page.bias)}
+    old_line, new_line = (line[2:] for line in blocks("README.md", "diff")[0].splitlines())
+    exec(old_line, names)
+    assert_close(names["loss"], page.exact)
+    exec(new_line, names)
+    assert_close(names["loss"], page.loss, 0.1)
+
+
+@checks("docs/tutorial.md")
+def check_tutorial(page):
+    labels = np.concatenate([y for _, y in page.valid])
+    labels = labels[(labels != page.PAD) & (labels != page.UNKNOWN)]
+    counts = np.maximum(page.counts, 0.5)
+    unigram = np.exp(-np.log(counts[labels] / counts.sum()).mean())
+    assert_close(page.before, unigram, 0.02)
+    assert page.after < 0.7 * unigram
+
+    few, many = page.report.rows
+    assert many.hidden_cosine > max(few.hidden_cosine, 0.97)
+    assert page.complete("def __init__(", 1) == "self"
+
+
+@checks("docs/guides/switch-a-training-loop.md")
+def check_switch_a_training_loop(page):
+    assert_close(page.exact, cross_entropy(page.labels, page.logits))
+    trained = dense_logits(page.decoder(page.ids)[:, :-1], page.table, page.bias)
+    assert cross_entropy(page.labels, trained) < page.exact - 0.01
+    changed = np.any(page.table.numpy() != page.dense.kernel.numpy().T, axis=1)
+    assert 1024 <= changed.sum() <= 10 * 1024
+
+    traces = page.train_step.experimental_get_tracing_count()
+    page.train_step(page.ids[:1, :3])
+    assert page.train_step.experimental_get_tracing_count() == traces
+
+
+@checks("docs/guides/train-with-fit.md")
+def check_train_with_fit(page):
+    assert_close([page.loss, np.log(page.perplexity)], cross_entropy(page.y, page.logits))
+    assert page.loss < np.log(page.V) - 1
+    assert_close(page.accuracy, np.mean((page.logits.argmax(-1) == page.y)[page.y != 0]))
+
+    # The bias starts at zero, and moves only for the labels and the candidates.
+    moved = ids_in(np.flatnonzero(page.translator.head.bias.numpy()))
+    assert ids_in(page.lexicon[[5, 80, 64, 9]]) <= moved
+    assert len(moved) < 2048
+
+    assert_close(page.exact, cross_entropy(page.y, page.model(page.x)))
+    assert page.sampled < page.exact < page.loss
+
+
+@checks("docs/guides/replace-legacy-losses.md")
+def check_replace_legacy_losses(page):
+    exact = cross_entropy(page.targets[:, :3], page.logits)
+    assert_close([page.same, page.same_sequence, page.same_class], exact)
+    sampled = seq.sampled_softmax_loss(
+        page.targets, page.hidden, page.table, num_sampled=1024, ignore_class=0, seed=[0, 1]
+    )
+    assert_close([page.sampled, page.sampled_sequence], float(sampled))
+
+
+@checks("docs/guides/prepare-a-batch.md")
+def check_prepare_a_batch(page):
+    log_probs = pick(log_softmax(dense_logits(page.hidden, page.table)), page.labels)
+    losses = np.where(page.labels != 0, -log_probs, 0)
+    assert_close([page.by_class, page.by_length, page.by_shape], losses.sum() / 6)
+    assert_close(page.per_token, losses)
+    assert_close(page.per_row, losses.sum(1))
+
+
+@checks("docs/guides/choose-a-sampler.md")
+def check_choose_a_sampler(page):
+    inputs = page.labels, page.hidden, page.table
+    counts = np.bincount(page.labels.ravel(), minlength=page.V)
+    np.testing.assert_array_equal(page.counts, counts)
+    np.testing.assert_array_equal(page.learner.counts, counts)
+
+    _, label_counts, _ = draw_of(page.sampler, *inputs)
+    assert_close(label_counts[0] / label_counts[1], (counts[999] / counts[3]) ** 0.75)
+    in_batch, _, _ = draw_of(page.mixed, *inputs)
+    assert ids_in(in_batch) > ids_in(page.labels)
+
+    page.head(page.hidden)
+    smoothed = np.maximum(counts, 0.5)
+    for bias in (page.bias, page.head.bias):
+        assert_close(np.exp(bias.numpy()), smoothed / smoothed.sum(), 1e-6)
+
+    certain = ids_in(page.labels, page.likely)
+    assert certain < ids_in(page.updated_rows)
+    assert len(page.updated_rows) <= len(certain) + 64
+
+    assert page.rows == slice(1, 2) and list(page.classes) == [12, 500, 999]
+    within_part = log_softmax(dense_logits(page.hidden[1], page.table.numpy()[page.classes]))
+    assert_close(page.part_loss, -pick(within_part, [2, 2, 0, 1]).mean())
+
+    assert page.first == page.again
+    assert page.first != seq.sampled_softmax_loss(*inputs, num_sampled=64, seed=[0, 2])
+
+
+@checks("docs/guides/choose-the-sample-size.md")
+def check_choose_the_sample_size(page):
+    log_probs = pick(log_softmax(dense_logits(page.hidden, page.table)), page.labels)
+    assert_close(page.report.exact_loss, -log_probs.mean())
+    for field in ("num_sampled", "loss", "coverage", "hidden_cosine", "table_cosine"):
+        small, medium, large = (getattr(row, field) for row in page.report.rows)
+        assert small < medium < large, field
+    assert page.report.advice
+
+
+@checks("docs/guides/change-logits-and-targets.md")
+def check_change_logits_and_targets(page):
+    labels, hidden, table = (x.numpy() for x in (page.labels, page.hidden, page.table))
+    real = labels != 0
+
+    def exact(**options):
+        return reference.full(labels, hidden, table, 0.0, real, **options).sum() / real.sum()
+
+    assert_close(page.cosine, exact(similarity="cosine", temperature=0.1))
+    assert_close(page.without_seen, exact(exclude=page.seen.to_list()), 1e-6)
+    assert page.without_seen < exact()
+    assert_close(page.smoothed, exact(label_smoothing=0.1))
+
+    first, second = log_softmax(dense_logits(hidden[:, 0], table))
+    assert_close(page.tagged, -(first[[4, 90, 311]].mean() + second[12]) / 2)
+
+    ids, label_counts, counts = draw_of(
+        seq.LogUniformSampler(), labels, hidden, table, ignore_class=0
+    )
+    draw = ids, np.float32(label_counts[:, None]), np.float32(counts)
+    nce = tf.nn.nce_loss(
+        table, page.bias, labels[real][:, None], hidden[real], 64, page.V, sampled_values=draw
+    )
+    assert_close(page.nce, np.mean(nce))
+
+
+@checks("docs/guides/write-a-sampler.md")
+def check_write_a_sampler(page):
+    inputs = [x.numpy() for x in (page.labels, page.hidden, page.table)]
+
+    def expected(ids, label_counts, counts):
+        draw = np.array(ids), np.reshape(label_counts, [2, 3]), np.array(counts)
+        return reference.sampled(*inputs, 0.0, np.ones([2, 3]), draw).mean()
+
+    assert_close(page.loss, expected(*draw_of(page.with_replacement, *inputs)))
+    assert_close(page.given, expected(*page.values))
+
+
+@checks("docs/guides/update-only-sampled-rows.md")
+def check_update_only_sampled_rows(page):
+    assert len(ids_in(page.merged[0].indices)) == len(page.merged[0].indices)
+    # Each of the page's three steps raises a label's bias by the learning rate.
+    assert_close(page.bias.numpy()[[17, 4, 2]] / 1e-3, 3, 0.02)
+
+    # With momentum or a dense weight decay, rows outside this step's draw would move too.
+    before = page.embed.embeddings.numpy()
+    page.step(page.x, page.y)
+    assert 1000 < np.any(page.embed.embeddings.numpy() != before, axis=1).sum() <= 1024 + 4
+
+
+@checks("docs/guides/compile-with-xla.md")
+def check_compile_with_xla(page):
+    assert np.isfinite(page.losses).all()
+    assert page.optimizer.iterations.numpy() == len(page.losses)
+    too_many_tokens = np.ones([page.ROWS, page.LENGTHS[0]], np.int32)
+    assert np.isnan(page.step(too_many_tokens))
+    assert page.step.experimental_get_tracing_count() == len(page.LENGTHS)
+
+
+@checks("docs/guides/train-on-several-devices.md")
+def check_train_on_several_devices(page):
+    assert page.strategy.num_replicas_in_sync == 2
+    assert page.model.optimizer.iterations.numpy() == 2
+    # The model has barely moved. Without `normalizer`, the two means would add up to twice this.
+    one_batch = seq.sampled_softmax_loss(
+        page.y, tf.zeros([2, 3, page.H]), page.table, num_sampled=256, ignore_class=0
+    )
+    assert_close([page.history.history["loss"][0], page.loss], float(one_batch), 0.02)
+
+    # Each of the four tokens pulls its label's row with a quarter of the weight.
+    assert len(ids_in(page.gradient.indices)) == len(page.gradient.indices)
+    gradient = tf.convert_to_tensor(page.gradient).numpy()
+    assert_close(gradient[[17, 4, 2, 2], [1, 1, 4, 1]], -1 / 4, 0.01)
+
+
+@checks("docs/guides/evaluate-and-rank.md")
+def check_evaluate_and_rank(page):
+    logits, real = dense_logits(page.hidden, page.table), page.labels.numpy() != 0
+    assert_close(np.log(page.perplexity), cross_entropy(page.labels, logits))
+    assert_close(page.sentence_scores, (pick(log_softmax(logits), page.labels) * real).sum(1))
+
+    for row, seen in enumerate(page.seen.to_list()):
+        logits[row, :, seen] = -np.inf
+    np.testing.assert_array_equal(page.best_ids, np.argsort(-logits[:, 0])[:, :10])
+    ranks = 1 + np.sum(logits > pick(logits, page.labels)[..., None], -1)[real]
+    hits = ranks <= 100
+    assert_close(page.recall, hits.mean())
+    assert_close(page.ndcg, np.mean(hits / np.log2(1 + ranks)))
+    assert_close(page.mrr, np.mean(1 / ranks))
+
+
+@checks("docs/guides/generate-sequences.md")
+def check_generate_sequences(page):
+    def logits_along(ids):
+        state, logits = page.state, []
+        for previous in [page.start_ids, *tf.unstack(ids[:, :-1], axis=1)]:
+            hidden, state = page.step(tf.maximum(previous, 0), state)
+            logits.append(dense_logits(hidden, page.table))
+        return np.stack(logits, 1)
+
+    def assert_greedy(result, allowed):
+        best = np.where(allowed, logits_along(result.ids), -np.inf).argmax(-1)
+        real = tf.sequence_mask(result.lengths, 10)
+        np.testing.assert_array_equal(result.ids, np.where(real, best, -1))
+        assert np.all((result.lengths == 10) | (pick(result.ids, result.lengths - 1) == 2))
+
+    assert_greedy(page.greedy, True)
+    np.testing.assert_array_equal(page.sentences.to_tensor(-1, shape=[2, 10]), page.greedy.ids)
+
+    logits = logits_along(page.drawn.ids)
+    better = np.sum(logits > pick(logits, page.drawn.ids)[..., None], -1)
+    assert 0 < better.max() < 40
+
+    log_probs = pick(log_softmax(logits_along(page.beam.ids)), page.beam.ids)
+    assert_close(page.beam.scores, np.sum(log_probs, 1, where=page.beam.ids.numpy() >= 0))
+    assert len({tuple(ids) for ids in page.beam.beam_ids[0].numpy()}) == 4
+
+    earlier = np.c_[page.start_ids, page.playlist.ids[:, :-1]]
+    assert_greedy(page.playlist, np.cumsum(tf.one_hot(earlier, page.V), axis=1) == 0)
+
+    listed = [np.isin(range(page.V), [*range(100), *ids_in(row)]) for row in page.shortlist]
+    assert_greedy(page.short, np.array(listed)[:, None])
+
+
+@checks("docs/guides/save-and-serve.md")
+def check_save_and_serve(page):
+    logits, hidden = page.model(page.x), page.model(page.x, logits=False)
+    assert_close(page.served_logits, logits[:, :2], 1e-6)
+    assert_close(page.dense(hidden), logits, 1e-6)
+    assert_close(page.untied(hidden), logits, 1e-6)
+
+    for model in (page.model, page.restored):
+        model.fit(page.x, page.y, verbose=0)
+    assert np.abs(page.model(page.x) - logits).max() > 1e-3
+    assert_close(page.restored(page.x), page.model(page.x), 1e-6)
+
+
+@checks("docs/guides/handle-errors.md")
+def check_handle_errors(page):
+    assert blocks("docs/guides/handle-errors.md", "output")[0].strip() in page.printed
+    np.testing.assert_allclose(page.losses, [[np.log(1000), np.nan, np.log(1000)]], rtol=1e-5)
+
+
+@checks("docs/guides/find-a-nan.md")
+def check_find_a_nan(page):
+    assert blocks("docs/guides/find-a-nan.md", "output")[0].strip() in page.printed
+    assert page.model.optimizer.iterations.numpy() == 0
+    assert np.isfinite(page.loss)
+
+    damaged = page.table.numpy()
+    damaged[7] = np.nan
+    page.table.assign(damaged)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"`hidden`.* row 0, time step 1"):
+        page.train_step(page.x, page.y)
+    np.testing.assert_array_equal(page.table.numpy(), damaged)
+
+
+@checks("docs/guides/mask-a-softmax.md")
+def check_mask_a_softmax(page):
+    attention = np.zeros([2, 3, 5])
+    attention[0, :, :3] = np.exp(log_softmax(page.scores[0, :, :3]))
+    assert_close(page.attention, attention, 1e-6)
+
+    logits = page.logits.numpy()
+    first, second = log_softmax(logits[0, [0, 4, 8]]), log_softmax(logits[1, [2, 3]])
+    assert_close(page.entropy, [-np.exp(row) @ row for row in (first, second)])
+    assert_close(page.loss, -(first[1] + second[0]) / 2)
+
+
+@checks("docs/guides/train-with-ctc.md")
+def check_train_with_ctc(page):
+    labels = tf.ragged.constant([[1, 2, 2, 4], [3, 1]]).to_sparse()
+    expected = tf.nn.ctc_loss(
+        labels, page.logits, None, [20, 12], logits_time_major=False, blank_index=0
+    )
+    assert_close(page.costs, expected)
+    assert_close(page.loss, np.mean(expected))
+
+
+def use_a_small_standard_library(folder, monkeypatch):
+    """Gives the tutorial every eighth file, which makes its epoch short."""
+    folder.mkdir()
+    for path in sorted(pathlib.Path(sysconfig.get_path("stdlib")).glob("*.py"))[::8]:
+        (folder / path.name).write_bytes(path.read_bytes())
+    paths = sysconfig.get_paths() | {"stdlib": str(folder)}
+    monkeypatch.setattr(sysconfig, "get_path", lambda name, *_, **__: paths[name])
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_snippets_of_a_page_do_what_it_says(page, tmp_path, monkeypatch, capsys):
+    assert page in CHECKS, "A page with snippets needs a function here that checks their results."
+    monkeypatch.chdir(tmp_path)
+    if page == "docs/tutorial.md":
+        use_a_small_standard_library(tmp_path / "library", monkeypatch)
+    # A process has room for one strategy; see `mirrored`.
+    strategy = mirrored()
+    monkeypatch.setattr(tf.distribute, "MirroredStrategy", lambda: strategy)
+    keras.utils.set_random_seed(0)
+
+    # AutoGraph needs the source in a file.
+    script = tmp_path / "snippets.py"
+    script.write_text("\n".join(blocks(page, "python")), encoding="utf-8")
+    names = runpy.run_path(str(script))
+    CHECKS[page](types.SimpleNamespace(**names, printed=capsys.readouterr().out))
+
+
+def test_every_check_has_snippets():
+    assert [page for page in CHECKS if not blocks(page, "python")] == []
+
+
+@pytest.mark.parametrize("path", PUBLIC)
+def test_every_public_name_is_documented(path):
+    def text_under(folder):
+        return "\n".join(text for page, text in PAGES.items() if page.startswith(folder))
+
+    assert text_under("docs/reference/").splitlines().count(f"::: {path}") == 1
+    assert re.search(rf"(`|seq\.|compat\.){path.split('.')[-1]}\b", text_under("docs/guides/"))
+    assert ">>>" in PUBLIC[path].__doc__
+
+
+def test_the_links_of_the_readme_lead_to_files():
+    """`make docs` checks the links of all other pages."""
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", PAGES["README.md"])
+    assert targets
+    assert [target for target in targets if not (ROOT / target).exists()] == []
