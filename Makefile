@@ -6,16 +6,21 @@ JAX_VENV ?= .venv-jax
 # The oldest TensorFlow and Keras that setup.cfg allows. They need Python 3.10 to 3.12.
 OLDEST := 'tensorflow==2.16.*' 'keras==3.10.*'
 # What `test-oldest` runs: where the library meets Keras, private APIs, and every way of running.
-OLDEST_TESTS ?= tests/test_conformance.py tests/test_released_files.py tests/base/test_private_apis.py \
-	tests/models/test_model_saving.py tests/models/test_model.py tests/optimizers/test_row_adam.py
+OLDEST_TESTS ?= tests/test_conformance.py tests/test_released_files.py tests/test_released_signatures.py \
+	tests/base/test_private_apis.py tests/models/test_model_saving.py tests/models/test_model.py \
+	tests/optimizers/test_row_adam.py
 # What `test-quick` runs: every subpackage's numbers and errors, without the costly ways of running.
-QUICK_TESTS ?= sampled_seq_loss
+QUICK_TESTS ?= sampled_seq_loss tests/test_public_names.py tests/base/test_checks.py tests/batch \
+	tests/projection tests/sampling/test_samplers.py tests/sampling/test_likely.py tests/losses \
+	tests/search tests/optimizers tests/diagnostics/test_report.py tests/models/test_head.py \
+	tests/models/test_perplexity.py tests/compat --ignore=tests/losses/test_training.py \
+	-k 'not xla and not graph and not compiled'
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-quick test-oldest lint docs wheel-check export-check benchmark
 
 demo: $(VENV)/installed
-	$(VENV)/bin/python examples/language_model.py
+	TF_CPP_MIN_LOG_LEVEL=3 $(VENV)/bin/python examples/language_model.py
 
 test: $(VENV)/installed
 	$(VENV)/bin/python $(PYTEST)
@@ -33,7 +38,7 @@ lint: $(VENV)/installed
 	$(VENV)/bin/lint-imports
 
 docs: $(VENV)/installed
-	$(VENV)/bin/mkdocs build --strict
+	PATH="$(abspath $(VENV))/bin:$$PATH" mkdocs build --strict
 
 wheel-check: $(VENV)/installed
 	bash .ci/check-install $(VENV)/bin/python

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 
 import numpy as np
-import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
@@ -114,11 +113,6 @@ def loss_and_gradients(mode, loss, batch, **options):
 def mirrored():
     """Just one: the collective ops of a second would clash with those of the first."""
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-
-
-def slow(*values):
-    """A case of a test that only `make test-all` runs."""
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def assert_all_close(actual, expected, tolerance=1e-9):

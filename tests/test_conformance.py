@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import sampled_seq_loss as ssl
 from sampled_seq_loss import compat
-from sampled_seq_loss.base import seeds as _seeds
+from sampled_seq_loss.base import seeds
 from tests import reference
 from tests.support import SEED, assert_all_close, make_batch, mirrored, run
 
@@ -26,7 +26,7 @@ FIXED_IDS, FIXED_COUNTS = np.array([0, 2, 3, 7, 10]), np.arange(12, 0, -1) / 16
 def seed():
     """Undoes the replica's part in the seed, so that each draws what one device draws."""
     replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-    return SEED - tf.cast(replica, tf.int64) * _seeds._REPLICA_STRIDE
+    return SEED - tf.cast(replica, tf.int64) * seeds._REPLICA_STRIDE
 
 
 class Case(tf.Module):
@@ -262,6 +262,8 @@ CASES = {
 REFERENCES = {"UnigramBias": unigram_bias_in_numpy, "SequenceModel": model_in_numpy}
 # They return NumPy arrays or Python objects, and so run in no graph.
 EAGER_ONLY = {"count_labels", "partition_corpus", "sampling_report"}
+# They describe what the other names take or return.
+TYPES = {"Decoded", "Sampler", "SamplingReport", "TopK"}
 # They exist to raise errors, which XLA cannot.
 NOT_COMPILED = {"check_finite", "ctc_loss"}
 TOLERANCES = {"float64": 1e-6, "float32": 1e-5, "float16": 0.004, "bfloat16": 0.03}
@@ -293,7 +295,7 @@ def check(name, results, dtype="float32"):
 
 def test_no_public_name_is_missing():
     names = {*ssl.__all__, *(f"compat.{name}" for name in compat.__all__)} - {"compat"}
-    assert set(CASES) == names - EAGER_ONLY
+    assert set(CASES) == names - EAGER_ONLY - TYPES
     assert {name for name in vars(ssl) if not name.startswith("_")} == set(ssl.__all__)
 
 
