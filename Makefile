@@ -53,6 +53,7 @@ benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/step.py
 	$(VENV)/bin/python benchmarks/keras_fit.py
 	$(VENV)/bin/python benchmarks/around.py
+	$(VENV)/bin/python benchmarks/growth.py
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)

@@ -266,6 +266,7 @@ EAGER_ONLY = {"count_labels", "partition_corpus", "sampling_report"}
 TYPES = {"Decoded", "Sampler", "SamplingReport", "TopK"}
 # They exist to raise errors, which XLA cannot.
 NOT_COMPILED = {"check_finite", "ctc_loss"}
+FUNCTIONS = [name for name in CASES if name.removeprefix("compat.").islower()]
 TOLERANCES = {"float64": 1e-6, "float32": 1e-5, "float16": 0.004, "bfloat16": 0.03}
 
 
@@ -335,3 +336,14 @@ class TestEveryName:
         results = mirrored().run(result_and_slope, [case.use, *inputs("float32")])
         for local in mirrored().experimental_local_results(results):
             check(name, local)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_in_a_v1_graph_and_session(name):
+    v1, values = tf.compat.v1, [x.numpy() for x in inputs("float32")]
+    with tf.Graph().as_default(), v1.Session() as session:
+        fed = [v1.placeholder(x.dtype, [None, None, *x.shape[2:]]) for x in values]
+        results = result_and_slope(Case(name, "float32").use, *fed)
+        session.run(v1.global_variables_initializer())
+        results = session.run(results, dict(zip(fed, values, strict=True)))
+    check(name, results)

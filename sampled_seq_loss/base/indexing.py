@@ -1,4 +1,4 @@
-"""Gathers whose gradients are dense, for intermediate results."""
+"""Gathers whose gradients are dense, for intermediate results, and keys for searches."""
 
 from collections.abc import Callable
 
@@ -62,3 +62,9 @@ def select(rows: tf.Tensor, indices: tf.Tensor, used: tf.Tensor) -> tf.Tensor:
 def starts_run(ascending: tf.Tensor) -> tf.Tensor:
     """Marks the first of each run of equal values."""
     return tf.not_equal(ascending, tf.concat([ascending[:1] - 1, ascending[:-1]], 0))
+
+
+def pair_keys(owners: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+    """One int64 for each pair of int32, in the pairs' order."""
+    # Any odd factor above the range of the ids keeps the keys apart, in a hash table too.
+    return tf.cast(owners, tf.int64) * (2**32 + 15485863) + tf.cast(ids, tf.int64)

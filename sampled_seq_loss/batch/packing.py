@@ -38,7 +38,7 @@ def pack(
 ) -> Tokens:
     """Validates a batch and lists its tokens. `several` allows more than one label a step."""
     runtime, dtype = current_runtime(), type_of_sums(states.values.dtype, classes.dtype)
-    grid, bad_shape = read_labels(labels, states, classes.vocab_size, several, names)
+    grid, bad_shape = read_labels(labels, states, classes.vocab_size, several, names, runtime)
     steps = _Steps(states, grid)
     bad_shape |= steps.check_sizes(classes.hidden_size, names)
 
@@ -54,12 +54,12 @@ def pack(
     rows, times = tf.unstack(places, axis=1)
     real = tf.gather_nd(scored, places)
     hidden = tf.cast(steps.gather(rows, times, real, classes.hidden_size), dtype)
-    true_ids, shares = _gather_labels(ids, marks.used, places, real, dtype)
+    true_ids, owned = grid.pack(ids, marks.used, places, real, runtime)
     ragged_lengths = steps.result_lengths(bad)
     return Tokens(
         hidden=tf.where(real[:, None], hidden, 0) if runtime.compiled else hidden,
         labels=true_ids,
-        shares=shares,
+        several=owned,
         rows=rows,
         steps=times,
         real=real,
@@ -155,25 +155,13 @@ def _read_ids(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The labels as int32, and `[B, T]` flags for the real tokens that have an invalid one."""
     letter = names.vocab_size
-    ids, not_an_id = as_whole_numbers(names.labels, labels.grid, vocab_size, letter)
+    ids, not_an_id = as_whole_numbers(names.labels, labels.values, vocab_size, letter)
     not_an_id = fail_if(
         labels.per_place(marks.real) & marks.used & not_an_id,
         f"{names.labels} must be whole numbers in [0, {letter}) with {letter}={{size}}. "
         f"Received: {{id}}{names.place}. {names.padding_advice}",
         size=vocab_size,
-        id=labels.grid,
+        id=labels.values,
+        **labels.places(),
     )
     return ids, labels.per_step(not_an_id)
-
-
-def _gather_labels(
-    ids: tf.Tensor, used: tf.Tensor, places: tf.Tensor, real: tf.Tensor, dtype: tf.DType
-) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """`Tokens.labels` and `Tokens.shares`."""
-    if ids.shape.rank == 2:
-        return tf.where(real, tf.gather_nd(ids, places), 0), None
-    ids = tf.where(real[:, None], tf.gather_nd(ids, places), 0)
-    used = tf.gather_nd(used, places) | ~real[:, None]
-    ids = tf.where(used, ids, tf.reduce_max(tf.where(used, ids, 0), 1, keepdims=True))
-    shares = tf.cast(used, dtype) / tf.math.count_nonzero(used, 1, keepdims=True, dtype=dtype)
-    return tf.reshape(ids, [-1]), shares

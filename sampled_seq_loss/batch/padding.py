@@ -35,7 +35,7 @@ class Marks(NamedTuple):
     """What all marks of padding say together."""
 
     real: tf.Tensor  # [B, T]
-    used: tf.Tensor  # Like the labels' grid: the places that hold a label.
+    used: tf.Tensor  # Like the labels' values: the places that hold a label.
     weights: tf.Tensor  # [B, T], not yet zero at all padding
     bad: tf.Tensor  # [B, T], where a mark is invalid
 
@@ -49,9 +49,9 @@ def read_padding(
     if padding.lengths is not None:
         within, bad_lengths = _read_lengths(padding.lengths, labels, names)
         real, bad = real & within, bad | bad_lengths
-    used = tf.broadcast_to(labels.filled, tf.shape(labels.grid))
+    used = tf.broadcast_to(labels.filled, tf.shape(labels.values))
     if padding.ignore_class is not None:
-        used &= ~is_ignored(labels.grid, padding.ignore_class)
+        used &= ~is_ignored(labels.values, padding.ignore_class)
     real &= labels.per_step(used)
     if states.mask is not None:
         unmasked, bad_mask = _read_mask(states.mask, states.values, labels.num_steps, names)

@@ -9,7 +9,7 @@ from sampled_seq_loss.base.names import ArgumentNames
 from sampled_seq_loss.base.runtime import Runtime
 from sampled_seq_loss.base.tensors import size_of
 from sampled_seq_loss.base.types import DenseOrRagged, Size
-from sampled_seq_loss.batch.labels import read_several
+from sampled_seq_loss.batch.labels import Several, read_several
 from sampled_seq_loss.batch.sequences import is_ragged, to_grid, with_time_axis
 
 
@@ -31,13 +31,12 @@ class Tokens:
     Outside XLA they are the real tokens. Under XLA sizes are static, so positions of padding fill
     them up to `max_tokens` or `B * packed_steps`, each with a zero hidden state and label 0.
 
-    With K places for labels there are `L = N * K` labels, and otherwise `L = N`. An unused place
-    repeats a true class of its token, so that it touches no other row.
+    They have L labels, which is N unless a step may have several.
     """
 
     hidden: tf.Tensor  # [N, H], in the type of the sums
     labels: tf.Tensor  # [L], int32
-    shares: tf.Tensor | None  # [N, K], each label's share of its token; None for one label each
+    several: Several | None  # None for one label each
     rows: tf.Tensor  # [N]
     steps: tf.Tensor  # [N]
     real: tf.Tensor  # [N], bool
@@ -56,31 +55,44 @@ class Tokens:
 
     def per_label(self, values: tf.Tensor) -> tf.Tensor:
         """`[N, ...]` as `[L, ...]`."""
-        if self.shares is None:
-            return values
-        return tf.gather(values, tf.range(tf.size(self.labels)) // size_of(self.shares, 1))
+        return values if self.several is None else tf.gather(values, self.several.owners)
 
-    def by_token(self, values: tf.Tensor) -> tf.Tensor:
-        """`[L]` as `[N, K]`."""
-        return values[:, None] if self.shares is None else tf.reshape(values, tf.shape(self.shares))
+    def owners(self) -> tf.Tensor:
+        """`[L]`, each label's token."""
+        return tf.range(tf.size(self.rows)) if self.several is None else self.several.owners
 
     def real_labels(self) -> tf.Tensor:
         """`[L]` flags."""
-        if self.shares is None:
-            return self.real
-        return tf.reshape((self.shares > 0) & self.real[:, None], [-1])
+        return self.real if self.several is None else self.per_label(self.real) & self.several.used
+
+    def sum_over_labels(self, values: tf.Tensor) -> tf.Tensor:
+        """`[L]` as `[N]`."""
+        if self.several is None:
+            return values
+        used = tf.where(self.several.used, values, tf.zeros([], values.dtype))
+        return tf.math.unsorted_segment_sum(used, self.several.owners, size_of(self.rows, 0))
+
+    def any_label(self, flags: tf.Tensor) -> tf.Tensor:
+        """`[L]` flags as `[N]`."""
+        return flags if self.several is None else self.sum_over_labels(tf.cast(flags, tf.int32)) > 0
 
     def count_labels(self) -> tf.Tensor:
         """How many true classes each token has: `[N]` floats, or a scalar 1."""
-        if self.shares is None:
+        if self.several is None:
             return tf.ones([], self.hidden.dtype)
-        return tf.reduce_sum(tf.sign(self.shares), 1)
+        return self.sum_over_labels(tf.ones_like(self.labels, self.hidden.dtype))
 
     def mean_over_labels(self, values: tf.Tensor) -> tf.Tensor:
         """`[L]` as `[N]`."""
-        if self.shares is None:
-            return values
-        return tf.reduce_sum(self.by_token(values) * self.shares, 1)
+        return (
+            values if self.several is None else self.sum_over_labels(values) / self.count_labels()
+        )
+
+    def share_among_labels(self, weights: tf.Tensor) -> tf.Tensor:
+        """`[N]` weights as `[L]`, in equal shares."""
+        if self.several is None:
+            return weights
+        return tf.where(self.several.used, self.per_label(weights / self.count_labels()), 0)
 
     def unweighted(self) -> "Tokens":
         """The same tokens with weight 1. The sign keeps the NaN that marks bad input under XLA."""
@@ -93,6 +105,13 @@ class Tokens:
     def pick(self, grid: tf.Tensor) -> tf.Tensor:
         """Each token's entry of a `[B, T, ...]` tensor."""
         return tf.gather_nd(grid, tf.stack([self.rows, self.steps], 1))
+
+    def pick_labels(self, grid: tf.Tensor) -> tf.Tensor:
+        """Each label's entry of a tensor from `as_grid`."""
+        if self.several is None:
+            return self.pick(grid)
+        places = [self.per_label(self.rows), self.per_label(self.steps), self.several.numbers]
+        return tf.gather_nd(grid, tf.stack(places, 1))
 
     def unpack(self, values: tf.Tensor) -> tf.Tensor:
         """Weighted per-token `values` as `[B, T]`, with zero at padding."""
@@ -111,11 +130,11 @@ class Tokens:
 
     def as_grid(self, values: DenseOrRagged) -> tf.Tensor:
         """Per-label `values` in any form that the labels may have, on their grid filled with 0."""
-        if self.shares is not None and values.shape.rank == (2 if self.source.one_step else 3):
-            return read_several(values, self.source.one_step).grid
+        if self.several is not None and values.shape.rank == (2 if self.source.one_step else 3):
+            return read_several(values, self.source.one_step).values
         values = with_time_axis(values, self.source.one_step)
         grid = to_grid(values)[0] if is_ragged(values) else values
-        return grid if self.shares is None else grid[..., None]
+        return grid if self.several is None else grid[..., None]
 
     def fail_if(self, bad: tf.Tensor, message: str, **values: Size) -> tf.Tensor:
         """Fails for the real labels that are `bad`, and returns `[N]` flags for their tokens.
@@ -123,8 +142,9 @@ class Tokens:
         `message` may use `{row}` and `{step}`.
         """
         rows, steps = self.per_label(self.rows), self.per_label(self.steps)
-        bad = fail_if(bad & self.real_labels(), message, row=rows, step=steps, **values)
-        return bad if self.shares is None else tf.reduce_any(self.by_token(bad), 1)
+        return self.any_label(
+            fail_if(bad & self.real_labels(), message, row=rows, step=steps, **values)
+        )
 
     def mark_invalid(self, bad: tf.Tensor) -> "Tokens":
         """Makes the loss NaN for the real tokens that are `bad`, a scalar or `[N]`."""

@@ -17,6 +17,8 @@ _HARMLESS_IDS = 256
 _MISPLACED_SHARES = {0: 0.2, 1024: 0.1, 8192: 0.05}
 # The mean of log(V / id) is 1 for uniform labels, and 2 for a sorted catalogue with a flat tail.
 _LEAST_DEPTH = 1.8
+# The least share of the expected distinct labels that passes for independent.
+_LEAST_VARIETY = 0.8
 
 
 def advise_on_ids(labels: npt.NDArray[np.integer], vocab_size: int) -> list[str]:
@@ -52,6 +54,20 @@ def describe_unsorted(labels: npt.NDArray[np.integer], vocab_size: int) -> str |
             f"label is {np.median(labels):.0f}, with V={vocab_size}."
         )
     return None
+
+
+def advise_on_bursts(labels: npt.NDArray[np.integer], counts: npt.NDArray[np.float64]) -> list[str]:
+    """A warning if the labels repeat more than `InBatchSampler`'s correction allows for."""
+    chances = 1 - (1 - counts / counts.sum()) ** len(labels)
+    found, expected = len(np.unique(labels)), chances.sum()
+    # The number of distinct ids varies by less than the root of its mean.
+    if found >= min(_LEAST_VARIETY * expected, expected - 3 * math.sqrt(expected)):
+        return []
+    return [
+        f"The labels come in bursts: the batch has {found} distinct ids, where independent labels "
+        f"would give {expected:.0f}. InBatchSampler then underestimates the other classes' mass by "
+        "about that ratio. Shuffle single events into the batches, or use UnigramSampler."
+    ]
 
 
 def advise_on_size(cosines: Mapping[int, float], vocab_size: int) -> list[str]:

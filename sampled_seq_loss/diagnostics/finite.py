@@ -53,6 +53,9 @@ def check_finite(
     the gradient that flows back into each tensor is checked too; for a variable's, use
     `gradients_of`.
 
+    It does not run under XLA, which drops every op that could raise its error. There, check what
+    the compiled function returns, or use `SequenceModel(check_finite=True)`.
+
     Args:
         tensors: A tensor or variable, or a nested structure of them. They may be dense, ragged or
             `tf.IndexedSlices`. None and integers pass. The keys of a dict are their names.

@@ -21,12 +21,13 @@ from sampled_seq_loss.base.types import (
 from sampled_seq_loss.batch.padding import Padding
 from sampled_seq_loss.batch.reduction import reduce
 from sampled_seq_loss.batch.tokens import Tokens
-from sampled_seq_loss.diagnostics.advice import advise_on_ids, advise_on_size
+from sampled_seq_loss.diagnostics.advice import advise_on_bursts, advise_on_ids, advise_on_size
 from sampled_seq_loss.losses.scoring import Scoring, score
 from sampled_seq_loss.projection.exact import exact_losses
 from sampled_seq_loss.projection.inputs import OutputLayer, Projection, pack_inputs
 from sampled_seq_loss.sampling.candidates import Candidates
 from sampled_seq_loss.sampling.drawing import Sampling, draw
+from sampled_seq_loss.sampling.in_batch import InBatchSampler
 from sampled_seq_loss.sampling.request import Sampler
 from sampled_seq_loss.sampling.samplers import LogUniformSampler
 
@@ -180,8 +181,11 @@ class _Comparison:
 
     def advise(self, rows: Sequence[Row], sampler: Sampler | None) -> tuple[str, ...]:
         tokens, vocab_size, advice = self._tokens, self._projection.table.vocab_size, []
+        labels = tokens.labels[tokens.real_labels()].numpy()
         if sampler is None or isinstance(sampler, LogUniformSampler):
-            advice = advise_on_ids(tokens.labels[tokens.real_labels()].numpy(), vocab_size)
+            advice = advise_on_ids(labels, vocab_size)
+        elif isinstance(sampler, InBatchSampler):
+            advice = advise_on_bursts(labels, sampler.counts)
         if not np.any(self.exact.gradients[0]):
             return (
                 *advice,

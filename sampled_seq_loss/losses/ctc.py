@@ -46,7 +46,8 @@ def ctc_loss(
 ) -> tf.Tensor:
     """Connectionist temporal classification: minus the log-probability of all alignments.
 
-    It runs on the CPU, and not under XLA.
+    It runs on the CPU. It does not run under XLA, which lacks TensorFlow's CTC kernel and could
+    not raise an error for a row that has no alignment.
 
     Args:
         labels: `[B, L]` ids: padded, ragged or a `tf.SparseTensor`; integers or whole floats.

@@ -68,9 +68,9 @@ class _Labels:
         self.runtime, self.hits = tokens.runtime, hits
         is_missed = tf.cast(hits >= size_of(candidates.ids, 1), tf.int32)
         self.hit, self.missed = tf.dynamic_partition(tf.range(tf.size(hits)), is_missed, 2)
-        width = 1 if tokens.shares is None else size_of(tokens.shares, 1)
-        self.hit_places = tf.stack([self.hit // width, tf.gather(hits, self.hit)], 1)
-        self.missed_by, self.missed_at = self.missed // width, tf.gather(label_at, self.missed)
+        hit_by, self.missed_by = (tf.gather(tokens.owners(), x) for x in (self.hit, self.missed))
+        self.hit_places = tf.stack([hit_by, tf.gather(hits, self.hit)], 1)
+        self.missed_at = tf.gather(label_at, self.missed)
 
     def products(self, products: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         """Each label's product with its token, given those with the candidates."""
@@ -105,7 +105,10 @@ class _CompiledLabels:
     """`_Labels` under XLA, which fuses a comparison into its neighbours, but not a scatter."""
 
     def __init__(self, tokens: Tokens, candidates: Candidates, label_at: tf.Tensor) -> None:
-        self.tokens, self.runtime, self.label_at = tokens, tokens.runtime, tokens.by_token(label_at)
+        # Here every token has K places for labels.
+        self.shape = [tf.size(tokens.rows), 1 if tokens.several is None else tokens.several.width]
+        self.labels, self.label_at = (tf.reshape(x, self.shape) for x in (tokens.labels, label_at))
+        self.runtime = tokens.runtime
         self.drawn = candidates.groups.per_token(candidates.ids)
 
     def products(self, products: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
@@ -113,14 +116,13 @@ class _CompiledLabels:
         return tf.reshape(tf.reduce_sum(self.queries * self.keys, 2), [-1])
 
     def drop_hits(self, logits: tf.Tensor) -> tf.Tensor:
-        labels = self.tokens.by_token(self.tokens.labels)
-        return drop(logits, tf.reduce_any(tf.equal(self.drawn[:, None], labels[..., None]), 1))
+        return drop(logits, tf.reduce_any(tf.equal(self.drawn[:, None], self.labels[..., None]), 1))
 
     def backward(
         self, d_products: tf.Tensor, d_label: tf.Tensor, products_backward: Backward
     ) -> tuple[tf.Tensor, tf.Tensor]:
         d_queries, d_keys = products_backward(d_products)
-        d_label = self.tokens.by_token(d_label)[..., None]
+        d_label = tf.reshape(d_label, self.shape)[..., None]
         return (
             d_queries + tf.reduce_sum(self.keys * d_label, 1),
             self.runtime.add_at(d_keys, self.label_at[..., None], self.queries * d_label),

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.tensors import drop
+from sampled_seq_loss.base.indexing import pair_keys
+from sampled_seq_loss.base.tensors import EMPTY, drop
 from sampled_seq_loss.base.types import Objective
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.log_sum_exp import LogSumExp
@@ -49,7 +50,7 @@ class Softmax:
         corrected = label_logits - tf.math.log(self.candidates.label_counts)
         log_true_mass = self._log_sum(corrected)
         losses = over_true_mass = tf.math.softplus(log_mass - log_true_mass)
-        if tokens.shares is not None:
+        if tokens.several is not None:
             losses += log_true_mass - tokens.mean_over_labels(corrected)
         if not self.smoothing:
             return losses
@@ -70,13 +71,16 @@ class Softmax:
     def _log_sum(self, logits: tf.Tensor) -> tf.Tensor:
         """Over each token's true classes, of which a repeated one counts once."""
         tokens = self.tokens
-        if tokens.shares is None:
+        if tokens.several is None:
             return logits
-        ids = tf.where(tokens.shares > 0, tokens.by_token(tokens.labels), -1)
-        order = tf.argsort(ids)
-        ids, logits = (tf.gather(x, order, batch_dims=1) for x in (ids, tokens.by_token(logits)))
-        before = tf.pad(ids, [[0, 0], [1, 0]], constant_values=-1)[:, :-1]
-        return tf.reduce_logsumexp(drop(logits, tf.equal(ids, before)), 1)
+        owners, index = tokens.several.owners, tf.range(tf.size(logits))
+        ids = tf.where(tokens.several.used, tokens.labels, EMPTY)
+        kinds = tokens.runtime.distinct(pair_keys(owners, ids))[1]
+        firsts = tf.gather(tf.math.unsorted_segment_min(index, kinds, tf.size(index)), kinds)
+        logits = drop(logits, tf.not_equal(firsts, index) | ~tokens.several.used)
+        peaks = tf.math.unsorted_segment_max(logits, owners, tf.size(tokens.rows))
+        peaks = tf.stop_gradient(tf.maximum(peaks, logits.dtype.min))
+        return peaks + tf.math.log(tokens.sum_over_labels(tf.exp(logits - tokens.per_label(peaks))))
 
 
 class NoiseContrast(Softmax):
@@ -98,7 +102,7 @@ class NoiseContrast(Softmax):
     def losses(self, label_logits: tf.Tensor, summary: list[tf.Tensor]) -> tf.Tensor:
         corrected, tokens = label_logits - tf.math.log(self.candidates.label_counts), self.tokens
         losses = summary[0] + tokens.mean_over_labels(tf.math.softplus(-corrected))
-        if tokens.shares is None:
+        if tokens.several is None:
             return losses
         # As in TensorFlow, each of k true classes is a positive with probability 1 / k.
         as_noise = tokens.mean_over_labels(tf.math.softplus(corrected))

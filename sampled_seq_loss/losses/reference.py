@@ -24,7 +24,7 @@ def check_supported(
         "a `temperature` other than 1.0": scorer.temperature is not None,
         "`soft_cap`": scorer.soft_cap is not None,
         "`exclude`": projection.exclusion is not None,
-        f"{names.labels} with several true classes a step": tokens.shares is not None,
+        f"{names.labels} with several true classes a step": tokens.several is not None,
         "jit_compile=True": projection.runtime.compiled,
     }
     if any(lacking.values()):

@@ -84,13 +84,11 @@ class TokenMetrics:
         on_logits = []
         for metric, shares in pairs:
             if not isinstance(metric, Perplexity):
-                if tokens.shares is not None:
-                    shares = tf.reshape(shares[:, None] * tokens.shares, [-1])
-                on_logits.append((metric, shares))
+                on_logits.append((metric, tokens.share_among_labels(shares)))
                 continue
             if metric.ignore_class is not None:
-                ignored = tokens.by_token(is_ignored(tokens.labels, metric.ignore_class))
-                shares *= tf.cast(~tf.reduce_any(ignored, 1), shares.dtype)
+                ignored = tokens.any_label(is_ignored(tokens.labels, metric.ignore_class))
+                shares *= tf.cast(~ignored, shares.dtype)
             total = tf.reduce_sum(tf.math.multiply_no_nan(losses, shares))
             metric.update_from_sum(total, tf.reduce_sum(shares))
         if on_logits:
@@ -104,7 +102,7 @@ def _update_in_chunks(
     project: Callable[..., tf.Tensor],
 ) -> tf.Tensor:
     """Updates each metric with its `[L]` weights. Returns the hits that only a tie made."""
-    size, owners = tf.size(tokens.labels), tokens.per_label(tf.range(tf.size(tokens.rows)))
+    size, owners = tf.size(tokens.labels), tokens.owners()
     width = tf.minimum(max(_CHUNK_LOGITS // vocab_size, _MIN_TOKENS), size)
 
     def add_chunk(start: tf.Tensor, ties: tf.Tensor) -> list[tf.Tensor]:

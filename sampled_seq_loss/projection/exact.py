@@ -115,15 +115,14 @@ class _Softmax:
         """Where each label is among the block's logits, and whether it is there at all."""
         columns = self.tokens.labels - (walk.span.first + block.start)
         inside = (columns >= block.repeats) & (columns < block.width)
-        owners = self.tokens.per_label(tf.range(tf.size(self.tokens.rows)))
-        return tf.stack([owners, tf.where(inside, columns, 0)], 1), inside
+        return tf.stack([self.tokens.owners(), tf.where(inside, columns, 0)], 1), inside
 
     def _add_at_labels(
         self, walk: Walk, block: Block, matrix: tf.Tensor, values: tf.Tensor
     ) -> tf.Tensor:
         (places, inside), runtime = self._find_labels(walk, block), self.projection.runtime
         values = tf.where(inside, values, 0)
-        if not runtime.compiled or self.tokens.shares is not None:
+        if not runtime.compiled or self.tokens.several is not None:
             return runtime.add_at(matrix, places, values)
         # XLA fuses a comparison into its neighbours, but not a scatter.
         return matrix + tf.where(tf.equal(places[:, 1:], tf.range(block.width)), values[:, None], 0)

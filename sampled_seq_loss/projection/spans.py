@@ -4,6 +4,7 @@ import dataclasses
 
 import tensorflow as tf
 
+from sampled_seq_loss.base.indexing import pair_keys
 from sampled_seq_loss.base.runtime import Runtime
 from sampled_seq_loss.base.tensors import EMPTY, size_of
 from sampled_seq_loss.base.types import Size
@@ -55,8 +56,8 @@ class ListedSpan(Span):
 
     def in_columns(self, exclusion: Exclusion) -> Exclusion:
         lists = tf.range(tf.size(self.ids)) // self.size
-        keys = _keys(lists, tf.reshape(self.ids, [-1]))
-        wanted = _keys(self._lists_of(exclusion.sets, exclusion.num_sets), exclusion.ids)
+        keys = pair_keys(lists, tf.reshape(self.ids, [-1]))
+        wanted = pair_keys(self._lists_of(exclusion.sets, exclusion.num_sets), exclusion.ids)
         places = tf.minimum(self.runtime.count_below(keys, wanted), tf.size(keys) - 1)
         is_listed = tf.equal(tf.gather(keys, places), wanted)
         return dataclasses.replace(exclusion, ids=tf.where(is_listed, places % self.size, EMPTY))
@@ -66,7 +67,3 @@ class ListedSpan(Span):
         if self.ids.shape.rank == 1:
             return tf.zeros_like(numbers)
         return numbers // tf.maximum(count // tf.maximum(size_of(self.ids, 0), 1), 1)
-
-
-def _keys(lists: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
-    return tf.cast(lists, tf.int64) * 2**32 + tf.cast(ids, tf.int64)

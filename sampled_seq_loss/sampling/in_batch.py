@@ -37,6 +37,9 @@ class InBatchSampler:
     and that is its expected count: each class is a candidate once. If the batch has more labels
     than the draw has places for them, a random part is taken.
 
+    That count assumes independent labels. If they come in bursts, as when one user repeats an
+    item, the loss underestimates the other classes' mass. `sampling_report` says when they do.
+
     Args:
         counts: `[V]`, how often each class is a label. A zero is read as half of the smallest
             positive count, and at most 0.5.

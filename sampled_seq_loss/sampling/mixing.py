@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from sampled_seq_loss.base.indexing import pair_keys
 from sampled_seq_loss.base.runtime import Runtime
 from sampled_seq_loss.base.tensors import EMPTY, size_of
 
@@ -29,11 +30,8 @@ def first_columns(
     """
     width, size = size_of(ids, 1), tf.size(ids)
     places, divisor = tf.range(size), tf.maximum(width, 1)
-    owners = tf.cast(tf.concat([places // divisor, rows], 0), tf.int64)
-    # Any odd factor above the range of the ids keeps the keys apart, in a hash table too.
-    keys = owners * (2**32 + 15485863) + tf.cast(
-        tf.concat([tf.reshape(ids, [-1]), wanted], 0), tf.int64
-    )
+    owners = tf.concat([places // divisor, rows], 0)
+    keys = pair_keys(owners, tf.concat([tf.reshape(ids, [-1]), wanted], 0))
     kinds = runtime.distinct(keys)[1]
     # The minimum of nothing is the largest int32.
     firsts = tf.math.unsorted_segment_min(places % divisor, kinds[:size], tf.size(keys))

@@ -55,8 +55,8 @@ def from_values(
     ids_shape = [*(grid[axis] for axis in axes), num_sampled]
     layout = "[" + "".join("BT"[axis] + ", " for axis in axes) + "S]"
     layouts = [f"{layout} for negatives={groups.negatives!r}", "[B, T]", layout]
-    if tokens.shares is not None:
-        grid, layouts[1] = [*grid, size_of(tokens.shares, 1)], "[B, T, K]"
+    if tokens.several is not None:
+        grid, layouts[1] = [*grid, tokens.several.width], "[B, T, K]"
     if isinstance(sampled_values, tuple | list) and len(sampled_values) == len(_PARTS):
         on_grid = tokens.as_grid(as_tensor(_PARTS[1], sampled_values[1], ragged=True))
         sampled_values = sampled_values[0], on_grid, sampled_values[2]
@@ -65,7 +65,7 @@ def from_values(
     with tf.control_dependencies([bad_shape]):
         flat_shape = [math.prod(ids_shape[:-1]), num_sampled]
         ids, counts = (tf.gather(tf.reshape(x, flat_shape), groups.cells) for x in (ids, counts))
-        draw = ids, tf.reshape(tokens.pick(label_counts), [-1]), counts
+        draw = ids, tokens.pick_labels(label_counts), counts
     return _validate(source, draw, bad_shape, tokens, groups, vocab_size)
 
 

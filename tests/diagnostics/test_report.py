@@ -93,3 +93,13 @@ def test_errors():
         ssl.sampling_report(*batch.replace(hidden=batch.hidden * np.nan).inputs)
     with pytest.raises(RuntimeError, match="eagerly"):
         tf.function(lambda: ssl.sampling_report(*batch.inputs), autograph=False)()
+
+
+@pytest.mark.parametrize(("repeats", "warned"), [(1, False), (4, True)])
+def test_labels_in_bursts_are_reported_for_the_in_batch_sampler(repeats, warned):
+    rng = np.random.default_rng(0)
+    labels = np.repeat(rng.integers(2000, size=200 // repeats), repeats)
+    inputs = labels, rng.normal(size=(200, 2)), rng.normal(size=(2000, 2))
+    sampler = ssl.InBatchSampler(np.ones(2000))
+    report = ssl.sampling_report(*inputs, num_sampled=200, sampler=sampler)
+    assert any("come in bursts" in line for line in report.advice) == warned
