@@ -213,6 +213,8 @@ def check_change_logits_and_targets(page):
         return reference.full(labels, hidden, table, 0.0, real, **options).sum() / real.sum()
 
     assert_close(page.cosine, exact(similarity="cosine", temperature=0.1))
+    capped = 3 * np.tanh(dense_logits(hidden, table) / 3)
+    assert_close(page.capped, cross_entropy(labels, capped))
     assert_close(page.without_seen, exact(exclude=page.seen.to_list()), 1e-6)
     assert page.without_seen < exact()
     assert_close(page.smoothed, exact(label_smoothing=0.1))
@@ -312,6 +314,11 @@ def check_generate_sequences(page):
 
     assert_greedy(page.greedy, True)
     np.testing.assert_array_equal(page.sentences.to_tensor(-1, shape=[2, 10]), page.greedy.ids)
+
+    last = pick(page.bounded.ids, page.bounded.lengths - 1)
+    assert page.bounded.ids.shape == (2, 9) and np.all(page.bounded.lengths >= 3)
+    np.testing.assert_array_equal(page.bounded.finished, np.isin(last, [2, 3]))
+    assert np.all(page.bounded.finished | (page.bounded.lengths == [4, 9]))
 
     logits = logits_along(page.drawn.ids)
     better = np.sum(logits > pick(logits, page.drawn.ids)[..., None], -1)

@@ -33,8 +33,8 @@ from sampled_seq_loss.batch.sequences import is_ragged
 from sampled_seq_loss.batch.states import read_states
 from sampled_seq_loss.losses.sampled import sampled_softmax_loss
 from sampled_seq_loss.losses.scoring import Scoring, read_training
-from sampled_seq_loss.models import tying
-from sampled_seq_loss.models.transposed import OfWeights, for_transpose
+from sampled_seq_loss.models import dense_layers, tying
+from sampled_seq_loss.models.dense_layers import OfWeights, for_transpose
 from sampled_seq_loss.projection.exclusion import Exclusion
 from sampled_seq_loss.projection.inputs import OutputLayer, read_projection
 from sampled_seq_loss.projection.logits import check_logit_options
@@ -68,7 +68,6 @@ _RULES = ("embeddings_regularizer", "bias_regularizer", "embeddings_constraint",
 _OPTIONAL = ("soft_cap", "remove_accidental_hits", *_RULES)
 # Those that a config describes, and does not hold as they are.
 _OBJECTS = ("sampler", "tie_to", "embeddings_initializer", "bias_initializer")
-_SHARED_WITH_DENSE = ("trainable", "bias_regularizer", "bias_constraint", "activity_regularizer")
 # Finite, since `tf.math.in_top_k` counts every row that has an infinity as a miss.
 _EXCLUDED_LOGIT = -1e30
 
@@ -360,36 +359,14 @@ class SampledSoftmax(keras.layers.Layer):
                 constraints carry over, and so does `trainable`.
             **kwargs: Arguments of the constructor, such as `num_sampled` and `sampler`.
         """
-        if not isinstance(dense, keras.layers.Dense) or not dense.built or dense.quantization_mode:
-            raise ValueError(
-                f"`dense` must be a keras.layers.Dense, built and not quantised. Received: {dense}."
-            )
-        if dense.activation not in (keras.activations.linear, keras.activations.softmax):
-            raise ValueError(
-                f"`dense` must have no activation, or a softmax. Received: {dense.activation}."
-            )
-        if changes := sorted(
-            {"tie_to", "use_bias", "similarity", "temperature", "soft_cap"} & set(kwargs)
-        ):
-            raise ValueError(f"`from_dense` must keep the logits of `dense`. Received: {changes}.")
+        layer = cls(dense_layers.count_classes(dense), **dense_layers.head_options(dense, kwargs))
         kernel = keras.ops.convert_to_numpy(dense.kernel)
-        kept = {name: getattr(dense, name) for name in _SHARED_WITH_DENSE}
-        kept["embeddings_regularizer"] = for_transpose(dense.kernel_regularizer)
-        kept["embeddings_constraint"] = for_transpose(dense.kernel_constraint)
-        kept = {name: value for name, value in kept.items() if value is not None}
-        layer = cls(
-            dense.units, use_bias=dense.use_bias, **{"dtype": dense.dtype_policy} | kept | kwargs
-        )
         layer.build((None, len(kernel)))
-        if "trainable" not in kwargs:  # One variable of the layer may be frozen alone.
-            layer.embeddings.trainable = dense.trainable and (
-                dense.lora_enabled or dense.kernel.trainable
-            )
-            if layer.bias is not None:
-                layer.bias.trainable = dense.trainable and dense.bias.trainable
         layer.embeddings.assign(kernel.T)
         if layer.bias is not None:
             layer.bias.assign(dense.bias.numpy())
+        if "trainable" not in kwargs:
+            dense_layers.freeze_alike(dense, layer.embeddings, layer.bias)
         return layer
 
     def to_dense(self) -> keras.layers.Dense:
@@ -408,7 +385,7 @@ class SampledSoftmax(keras.layers.Layer):
             dtype=self.variable_dtype,
             kernel_regularizer=for_transpose(self.embeddings_regularizer),
             kernel_constraint=for_transpose(self.embeddings_constraint),
-            **{name: getattr(self, name) for name in _SHARED_WITH_DENSE},
+            **dense_layers.shared_options(self),
         )
         dense.build((None, len(kernel)))
         bias = self(tf.zeros([1, len(kernel)], self.variable_dtype)).numpy()[0]

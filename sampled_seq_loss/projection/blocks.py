@@ -18,8 +18,8 @@ class BlockSize(NamedTuple):
     """About how many logits a block has, and the bounds on its number of classes."""
 
     logits: int
-    least: int
-    most: int
+    least: Size
+    most: Size
     multiple: int
 
     def width(self, size: Size, num_queries: Size) -> tf.Tensor:

@@ -16,6 +16,9 @@ from sampled_seq_loss.projection.spans import ListedSpan, Span
 
 # The same under XLA, so that a seed draws the same there.
 _BLOCK = BlockSize(logits=2**21, least=1024, most=2**16, multiple=64)
+# The best k so far are sorted again with each block, so a block should have many times k classes,
+# as long as it stays below this many logits.
+_CLASSES_PER_PICK, _MOST_LOGITS = 32, 2**26
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,14 +55,32 @@ class Choices:
         return dataclasses.replace(self, exclusions=[*self.exclusions, bans])
 
     def fold(
-        self, hidden: tf.Tensor, visit: Callable[[Block, Structure], Structure], sums: Structure
+        self,
+        hidden: tf.Tensor,
+        visit: Callable[[Block, Structure], Structure],
+        sums: Structure,
+        k: int = 1,
     ) -> Structure:
-        """The last of `sums = visit(block, sums)`, over the blocks of all spans."""
+        """The last of `sums = visit(block, sums)`, over blocks that suit picking `k` classes."""
         scorer, flat_shape = self.projection.scorer, [count_queries(hidden), size_of(hidden, 2)]
         queries = tf.stop_gradient(scorer.queries(tf.reshape(hidden, flat_shape)))
+        block_size = _block_size(k, flat_shape[0])
         for span in self.spans:
-            sums = Walk(span, queries, scorer, self.exclusions, _BLOCK).fold(visit, sums)
+            sums = Walk(span, queries, scorer, self.exclusions, block_size).fold(visit, sums)
         return sums
+
+
+def is_many(k: int) -> bool:
+    """Whether the best `k` classes are a large part of a usual block."""
+    return k > _BLOCK.least // 2
+
+
+def _block_size(k: int, num_queries: Size) -> BlockSize:
+    if not is_many(k):
+        return _BLOCK
+    affordable = tf.maximum(_MOST_LOGITS // tf.maximum(num_queries, 1), k)
+    width = tf.minimum(affordable, min(k * _CLASSES_PER_PICK, tf.int32.max))
+    return _BLOCK._replace(least=width, most=width)
 
 
 def count_queries(hidden: tf.Tensor) -> Size:

@@ -12,7 +12,7 @@ from sampled_seq_loss.base.seeds import other_seed, uniform
 from sampled_seq_loss.base.tensors import EMPTY
 from sampled_seq_loss.projection.blocks import Block
 from sampled_seq_loss.projection.log_sum_exp import LogSumExp
-from sampled_seq_loss.search.choices import Choices, count_queries
+from sampled_seq_loss.search.choices import Choices, count_queries, is_many
 
 # Selection is slow for each number, and a maximum fast. So it looks into the best chunks only.
 _CHUNK = 32
@@ -31,9 +31,15 @@ def best(choices: Choices, hidden: tf.Tensor, k: int, with_total: bool) -> Picks
     runtime = choices.projection.runtime
 
     def visit(block: Block, picks: Picks) -> Picks:
-        values, columns, peaks = _contenders(block.logits, picks.logits[:, -1:], k, runtime)
+        if is_many(k):  # Nearly every chunk has some of them.
+            values, columns, peaks = block.logits, None, tf.reduce_max(block.logits, 1)
+        else:
+            values, columns, peaks = _contenders(block.logits, picks.logits[:, -1:], k, runtime)
         logits, places = tf.math.top_k(tf.concat([picks.logits, values], 1), k)
-        ids = tf.gather(tf.concat([picks.ids, block.ids_of(columns)], 1), places, batch_dims=1)
+        new = tf.maximum(places - k, 0)
+        new = block.ids_of(new if columns is None else tf.gather(columns, new, batch_dims=1))
+        old = tf.gather(picks.ids, tf.minimum(places, k - 1), batch_dims=1)
+        ids = tf.where(places < k, old, new)
         if with_total:
             with tf.control_dependencies([values]):  # So that the logits can be overwritten.
                 return Picks(logits, ids, picks.total.add(block.logits, peaks))
@@ -42,7 +48,7 @@ def best(choices: Choices, hidden: tf.Tensor, k: int, with_total: bool) -> Picks
             mass = nan_where(mass, tf.reduce_any(tf.math.is_nan(block.logits), 1))
         return Picks(logits, ids, LogSumExp(tf.maximum(peak, peaks), mass))
 
-    return _finished(choices.fold(hidden, visit, _no_picks(choices, hidden, k)))
+    return _finished(choices.fold(hidden, visit, _no_picks(choices, hidden, k), k))
 
 
 def drawn(choices: Choices, hidden: tf.Tensor, k: int | None, seed: tf.Tensor) -> Picks:

@@ -112,6 +112,11 @@ def test_variable_index_and_weight_decay():
     assert [private_apis.has_weight_decay(optimizer, x) for x in variables] == [True, False]
 
 
+def test_function_of_a_metric_has_its_options():
+    metric = keras.metrics.MeanMetricWrapper(lambda y, logits, scale: y * scale, scale=3)
+    assert private_apis.function_of(metric)(2, None) == 6
+
+
 def test_set_untracked():
     layer, other = keras.layers.Identity(), keras.layers.Embedding(3, 2)
     other.build(None)

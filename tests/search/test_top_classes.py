@@ -23,6 +23,7 @@ def small_blocks(monkeypatch):
     size = blocks.BlockSize(logits=1, least=70, most=70, multiple=1)
     for module, name in (choices, "_BLOCK"), (blocks, "_IN_CACHE"), (blocks, "_COMPILED"):
         monkeypatch.setattr(module, name, size)
+    monkeypatch.setattr(choices, "_CLASSES_PER_PICK", 1)
 
 
 def member(ids):
@@ -57,10 +58,15 @@ def test_the_best_of_a_sharded_table(mode, k):
 def test_shortlists(mode, shortlist, exclude, frequent):
     def search(hidden, shortlist, exclude):
         lists = {"shortlist": shortlist, "exclude": exclude, "num_frequent": frequent}
-        return ssl.top_k(hidden, tf.constant(TABLE), BIAS, k=90, **lists)
+        return ssl.top_k(hidden, tf.constant(TABLE), BIAS, k=30, **lists)
 
     allowed = (member(shortlist) | (np.arange(V) < frequent)) & ~member(exclude)
-    check(run(mode, search, HIDDEN, shortlist, exclude), np.where(allowed, LOGITS, -np.inf), 90)
+    check(run(mode, search, HIDDEN, shortlist, exclude), np.where(allowed, LOGITS, -np.inf), 30)
+
+
+def test_many_of_a_shortlist():
+    result = ssl.top_k(HIDDEN, TABLE, BIAS, k=90, shortlist=SHORTLIST, exclude=EXCLUDE)
+    check(result, np.where(member(SHORTLIST) & ~member(EXCLUDE), LOGITS, -np.inf), 90)
 
 
 def test_cosine_and_the_forms_of_hidden():
