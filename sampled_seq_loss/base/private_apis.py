@@ -198,4 +198,7 @@ def has_weight_decay(optimizer: keras.Optimizer, variable: Variable) -> bool:
 
 def is_excluded_from_decay(optimizer: keras.Optimizer, variable: Variable) -> bool:
     """Whether `exclude_from_weight_decay` named `variable`. The optimiser need not be built."""
+    # Where Keras has the first method, the second knows only the variables of `build`.
+    if hasattr(optimizer, "_is_excluded_from_weight_decay"):
+        return optimizer._is_excluded_from_weight_decay(variable)
     return not optimizer._use_weight_decay(variable)

@@ -76,12 +76,17 @@ class _Xla(Runtime):
     def count_below(self, ascending: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
         """XLA turns `tf.searchsorted` into a comparison of every pair, so this bisects."""
         size = size_of(ascending, 0)
-        counts = tf.zeros_like(values, tf.int32)
-        for bit in reversed(range(size.bit_length() if isinstance(size, int) else 31)):
-            further = counts + (1 << bit)
+
+        def halve(stride: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            further = counts + stride
             below = tf.gather(ascending, tf.minimum(further, size) - 1) < values
-            counts = tf.where(below & (further <= size), further, counts)
-        return counts
+            found = tf.where(below & (further <= size), further, counts)
+            return stride // 2, tf.ensure_shape(found, counts.shape)
+
+        # A loop, since the time to compile the steps one after another grows far faster than they.
+        bits = size.bit_length() if isinstance(size, int) else 31
+        start = tf.constant(1 << max(bits - 1, 0)), tf.zeros_like(values, tf.int32)
+        return tf.while_loop(lambda stride, _: stride > 0, halve, start)[1]
 
     def add_at(self, values: tf.Tensor, places: tf.Tensor, updates: tf.Tensor) -> tf.Tensor:
         return tf.tensor_scatter_nd_add(values, places, updates)

@@ -274,8 +274,6 @@ class SequenceModel(ModelHooks, keras.Model):
         ):
             scored = self._score(data, training=True)
             loss = self.optimizer.scale_loss(scored.share_of_all_replicas())
-            if compiled:  # For a guard that an override of the head hid in a function or a branch.
-                fail_if(scored.tokens.any_invalid(), _UNEXPLAINED)
         variables = self.trainable_weights
         gradients, of_outputs = tape.gradient(loss, [variables, recording.outputs])
         state.id_order.inspect(scored.tokens)
@@ -349,6 +347,8 @@ class SequenceModel(ModelHooks, keras.Model):
             likely=likely,
             reduction=Unreduced(_NAMES),
         )
+        if tokens.runtime.compiled:  # An override of the head may hide a guard in a function.
+            fail_if(tokens.any_invalid(), _UNEXPLAINED)
         mean = reduce(losses, tokens, "mean")
         added = [tf.reduce_sum(tf.cast(term, mean.dtype)) for term in self.losses]
         tracker = next(metric for metric in self.metrics if metric.name == "loss")

@@ -80,10 +80,15 @@ class LearnedUnigramSampler(keras.layers.Layer):
         seen = tf.cast(tf.ones_like(labels) if request.real is None else request.real, tf.float64)
         seen *= tf.cast(request.training, tf.float64)
         _local(self.counts).scatter_add(tf.IndexedSlices(seen, labels))
-        tf.cond(_local(self._until_ranking).assign_sub(tf.reduce_sum(seen)) < 0, self._rank, tuple)
+        is_due = _local(self._until_ranking).assign_sub(tf.reduce_sum(seen)) < 0
+        # XLA would copy the ranking at every step for a `tf.cond`, or if this loop of at most one
+        # turn did not depend on the draw that reads it. The added condition is always true.
+        is_due &= tf.reduce_sum(draw[1]) + tf.reduce_sum(draw[2]) >= 0
+        tf.while_loop(tf.identity, lambda _: [self._rank()], [is_due])
         return draw
 
-    def _rank(self) -> tuple[()]:
+    def _rank(self) -> tf.Tensor:
+        """Ranks the classes, and says that no further ranking is due."""
         counts = tf.convert_to_tensor(_local(self.counts))
         masses = tf.maximum(counts, 0.5) ** self.power
         ids = tf.argsort(counts, direction="DESCENDING", stable=True)
@@ -91,7 +96,7 @@ class LearnedUnigramSampler(keras.layers.Layer):
         _local(self._masses).assign(masses)
         _local(self._tails).assign(tf.cumsum(tf.gather(masses, ids[::-1])))
         _local(self._until_ranking).assign(tf.reduce_sum(counts) * (_GROWTH - 1))
-        return ()
+        return tf.constant(False)
 
     def get_config(self) -> Config:
         return super().get_config() | {"vocab_size": self.vocab_size, "power": self.power}

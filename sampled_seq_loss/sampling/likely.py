@@ -34,7 +34,8 @@ def _of_groups(sets: IdSets, tokens: Tokens, groups: Groups) -> tf.Tensor:
     if sets.per_row and 0 in AXES[groups.negatives]:
         by_sequence = groups.negatives == "sequence"
         rows = groups.cells if by_sequence else groups.cells // tokens.num_steps
-        return tf.gather(sets.grid(), rows)
+        # XLA cannot gather from the grid of an empty batch.
+        return tf.gather(after_zeros(sets.grid()), rows + 1)
     ids = sets.ids
     if sets.per_row:
         real = tf.math.unsorted_segment_sum(tf.cast(tokens.real, tf.int32), tokens.rows, sets.count)

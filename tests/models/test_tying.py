@@ -17,6 +17,9 @@ X, Y = make_data()
 class Reversible(keras.layers.Embedding):
     """Like KerasHub's layer, for the versions of Keras that lack their own."""
 
+    save_own_variables = keras.Layer.save_own_variables  # Embedding's own knows only one table.
+    load_own_variables = keras.Layer.load_own_variables
+
     def __init__(self, *args, tie_weights=True, logit_soft_cap=None, **kwargs):
         super().__init__(*args, **kwargs)
         self.tie_weights, self.logit_soft_cap = tie_weights, logit_soft_cap
