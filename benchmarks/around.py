@@ -1,4 +1,4 @@
-"""Times `top_k`, `ctc_loss` and `check_finite`: `python benchmarks/around.py`."""
+"""Times `top_k`, `ctc_loss` and the checks of a step: `python benchmarks/around.py`."""
 
 import functools
 from collections.abc import Callable
@@ -54,6 +54,33 @@ def fit_pair() -> list[Contender]:
     return [step(True), step(False)]
 
 
+class Unguarded(sampled_seq_loss.SequenceModel):
+    """A step that updates the weights whatever its input is."""
+
+    def train_step(self, data: tf.Tensor) -> dict[str, tf.Tensor]:
+        inputs, labels, _ = keras.utils.unpack_x_y_sample_weight(data)
+        with tf.GradientTape() as tape:
+            loss = self.head.loss(labels, self(inputs, training=True, logits=False))
+        variables = self.trainable_weights
+        self.optimizer.apply(tape.gradient(loss, variables), variables)
+        return {"loss": loss}
+
+
+def compiled_pair() -> list[Contender]:
+    """The body of `fit_pair` under XLA, where the step must look out for bad input itself."""
+    labels = make_inputs().labels
+
+    def step(kind: type[sampled_seq_loss.SequenceModel]) -> Contender:
+        embed = keras.layers.Embedding(VOCAB_SIZE, HIDDEN_SIZE)
+        body = keras.Sequential([embed, keras.layers.Dense(HIDDEN_SIZE)])
+        model = kind(body, sampled_seq_loss.SampledSoftmax(VOCAB_SIZE, ignore_class=0))
+        model.compile(sampled_seq_loss.RowAdam(), jit_compile=True)
+        model(labels[:1])
+        return lambda: model.train_on_batch(labels, labels)
+
+    return [step(sampled_seq_loss.SequenceModel), step(Unguarded)]
+
+
 def loop_pair() -> list[Contender]:
     """No model at all: the states, the loss and the gradients are checked."""
     inputs, optimizer = make_inputs(), sampled_seq_loss.RowAdam()
@@ -92,6 +119,7 @@ def main(_: list[str]) -> None:
             ("ctc_loss / tf.nn.ctc_loss", 3, ctc_pair),
             ("check_finite in SequenceModel / without", 150, fit_pair),
             ("check_finite in a custom step / without", 150, loop_pair),
+            ("XLA step that skips bad input / one that cannot", 150, compiled_pair),
         ]
     )
 

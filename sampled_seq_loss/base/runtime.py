@@ -1,12 +1,15 @@
 """The two ways in which the library runs, and the ops that differ between them.
 
-In plain TensorFlow a size may depend on the data. Under XLA every size is static. An entry point
-asks `current_runtime()` once and hands the answer down. That also keeps a gradient right when a
-tape traces it later, outside the compiled function.
+In plain TensorFlow a size may depend on the data. Under XLA every size is static. The code that
+reads a call's arguments asks `current_runtime()` and hands the answer down. That also keeps a
+gradient right when a tape traces it later, outside the compiled function.
 """
+
+from collections.abc import Callable
 
 import tensorflow as tf
 
+from sampled_seq_loss.base.gradients import WithBackward, custom_gradient, opaque_gradient
 from sampled_seq_loss.base.indexing import starts_run
 from sampled_seq_loss.base.private_apis import in_xla
 from sampled_seq_loss.base.tensors import size_of
@@ -16,6 +19,11 @@ class Runtime:
     """Plain TensorFlow, eager or traced."""
 
     compiled = False
+    multiplies_halves = False  # Whether half-precision matrices can give a float32 product.
+
+    def with_gradient(self, function: Callable[..., WithBackward]) -> Callable[..., tf.Tensor]:
+        """`custom_gradient` for a function that may hold a loop."""
+        return custom_gradient(function)
 
     def distinct(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The distinct `ids` in the order of first appearance, and where each id is among them."""
@@ -54,7 +62,11 @@ class Runtime:
 class _Xla(Runtime):
     """Inside a function that XLA compiles."""
 
-    compiled = True
+    compiled = multiplies_halves = True
+
+    def with_gradient(self, function: Callable[..., WithBackward]) -> Callable[..., tf.Tensor]:
+        """XLA cannot hand a loop's history to a tape outside the compiled function."""
+        return opaque_gradient(function)
 
     def distinct(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """They ascend, and keep the size of `ids`.

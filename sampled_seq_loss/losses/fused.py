@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.gradients import WithBackward, custom_gradient, opaque_gradient
+from sampled_seq_loss.base.gradients import WithBackward
 from sampled_seq_loss.base.indexing import take
 from sampled_seq_loss.base.tensors import drop, size_of
 from sampled_seq_loss.batch.tokens import Tokens
@@ -20,10 +20,7 @@ def fused_losses(projection: Projection, objective: Softmax, removes_hits: bool)
     labels = (_CompiledLabels if runtime.compiled else _Labels)(tokens, candidates, label_at)
     excluded = None if exclusion is None else exclusion.among(candidates.ids, groups.of_token)
 
-    # XLA cannot hand a loop's history to a tape outside the compiled function.
-    with_gradient = opaque_gradient if runtime.compiled else custom_gradient
-
-    @with_gradient
+    @runtime.with_gradient
     def summarise(queries: tf.Tensor, keys: tf.Tensor, offsets: tf.Tensor) -> WithBackward:
         products, products_backward = candidate_products(
             projection, groups, queries, keys, drawn_at

@@ -275,9 +275,8 @@ class SampledSoftmax(keras.layers.Layer):
 
     def _logits_of_tie(self, hidden: tf.Tensor) -> tf.Tensor:
         """Without the options that the caller added on purpose."""
-        return self._logits(
-            hidden, OutputLayer(self.embeddings, None, soft_cap=self.soft_cap), None
-        )
+        plain = OutputLayer(self.embeddings, None, "dot", 1.0, self.soft_cap)
+        return self._logits(hidden, plain, None)
 
     def _logits(
         self, hidden: tf.Tensor, layer: OutputLayer, exclude: Sequence[int] | None

@@ -20,13 +20,16 @@ from sampled_seq_loss.projection.table import Table, first_ids, read_table
 
 @dataclasses.dataclass(frozen=True)
 class OutputLayer:
-    """The arguments that say how logits are made, as the caller passed them."""
+    """The arguments that say how logits are made, as the caller passed them.
+
+    None has a default, so that an entry point cannot forget a new one.
+    """
 
     embeddings: TableLike
     bias: TableLike | None
-    similarity: Similarity = "dot"
-    temperature: ScalarLike = 1.0
-    soft_cap: float | None = None
+    similarity: Similarity
+    temperature: ScalarLike
+    soft_cap: float | None
 
 
 @dataclasses.dataclass(frozen=True)

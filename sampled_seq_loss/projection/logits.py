@@ -129,8 +129,7 @@ def read_scorer(
     """Validates the options that shape the logits."""
     check_logit_options(similarity, temperature, soft_cap)
     dtype = type_of_sums(hidden_dtype, table_dtype)
-    # Only XLA multiplies half-precision matrices into a float32 result.
-    halves = runtime.compiled and dtype == tf.float32
+    halves = runtime.multiplies_halves and dtype == tf.float32
     return Scorer(
         cosine=similarity == "cosine",
         temperature=_read_temperature(temperature, dtype),

@@ -22,8 +22,7 @@ from sampled_seq_loss.sampling.frequencies import (
 from sampled_seq_loss.sampling.request import Draw, SampleRequest, jitter
 
 _Sampler = TypeVar("_Sampler", bound="StaticSampler")
-# For each of the likeliest ranks: its mass, and that of it and all rarer ranks.
-_Head: TypeAlias = tuple[Floats | tf.Tensor, Floats | tf.Tensor]
+_TopMasses: TypeAlias = tuple[Floats | tf.Tensor, Floats | tf.Tensor]
 
 
 class Constants:
@@ -58,7 +57,7 @@ class StaticSampler(abc.ABC):
             raise ValueError(
                 f"`num_sampled` must be from 1 to V - 1, with V={vocab_size}. Received: {size}."
             )
-        masses, tails = self._head(size, vocab_size)
+        masses, tails = self._top_masses(size, vocab_size)
         columns, left = tf.range(size), np.arange(size, 0.0, -1)
         certain = tf.reduce_min(tf.where(masses * left <= tails, columns, size - 1))
         stratum = tf.gather(tails / left, certain)
@@ -81,8 +80,8 @@ class StaticSampler(abc.ABC):
         return cls(**config)
 
     @abc.abstractmethod
-    def _head(self, size: int, vocab_size: int) -> _Head:
-        """The masses of the first `size` ranks."""
+    def _top_masses(self, size: int, vocab_size: int) -> _TopMasses:
+        """For the first `size` ranks: the mass of each, and that of it and all rarer ranks."""
 
     @abc.abstractmethod
     def _rank_at(self, beyond: tf.Tensor, vocab_size: int) -> tf.Tensor:
@@ -110,7 +109,7 @@ class LogUniformSampler(StaticSampler):
         [1.0, 0.0011]
     """
 
-    def _head(self, size: int, vocab_size: int) -> _Head:
+    def _top_masses(self, size: int, vocab_size: int) -> _TopMasses:
         places = np.arange(1.0, size + 1)
         return np.log1p(1 / places), np.log((vocab_size + 1) / places)
 
@@ -132,7 +131,7 @@ class UniformSampler(StaticSampler):
         [0.0025, 0.0025]
     """
 
-    def _head(self, size: int, vocab_size: int) -> _Head:
+    def _top_masses(self, size: int, vocab_size: int) -> _TopMasses:
         return np.ones(size), vocab_size - np.arange(size, dtype=np.float64)
 
     def _rank_at(self, beyond: tf.Tensor, vocab_size: int) -> tf.Tensor:
@@ -152,7 +151,7 @@ class SortedSampler(StaticSampler):
         Those are summed from the rare end, so that a large mass cannot swallow a small one.
         """
 
-    def _head(self, size: int, vocab_size: int) -> _Head:
+    def _top_masses(self, size: int, vocab_size: int) -> _TopMasses:
         ranks = tf.range(size)
         tails = tf.gather(self._tensor("tails"), vocab_size - 1 - ranks)
         return self._mass_of(self._id_of(ranks)), tails
@@ -213,9 +212,9 @@ class UnigramSampler(SortedSampler):
     def _tensor(self, name: str) -> tf.Tensor:
         return self._constants[name]
 
-    def _head(self, size: int, vocab_size: int) -> _Head:
+    def _top_masses(self, size: int, vocab_size: int) -> _TopMasses:
         require_classes(self.counts, vocab_size)
-        return super()._head(size, vocab_size)
+        return super()._top_masses(size, vocab_size)
 
 
 def check_static(base: StaticSampler | None, default: StaticSampler) -> StaticSampler:
