@@ -19,6 +19,7 @@ from sampled_seq_loss.optimizers.loss_scaling import RowLossScaleOptimizer
 from sampled_seq_loss.optimizers.row_adam import RowAdam
 from sampled_seq_loss.sampling.bias import UnigramBias
 from sampled_seq_loss.sampling.counting import count_labels
+from sampled_seq_loss.sampling.guided import GuidedSampler
 from sampled_seq_loss.sampling.in_batch import InBatchSampler
 from sampled_seq_loss.sampling.learned import LearnedUnigramSampler
 from sampled_seq_loss.sampling.partition import partition_corpus
@@ -32,6 +33,7 @@ __version__ = "0.2.0.dev0"
 
 __all__ = [
     "Decoded",
+    "GuidedSampler",
     "InBatchSampler",
     "LearnedUnigramSampler",
     "LogUniformSampler",

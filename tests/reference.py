@@ -21,7 +21,9 @@ def excluded_in(exclude, row):
     return set(exclude[row] if len(exclude) and np.ndim(exclude[0]) else exclude)
 
 
-def full(labels, hidden, table, bias, weights, label_smoothing=0.0, exclude=None, **scoring):
+def full(
+    labels, hidden, table, bias, weights, label_smoothing=0.0, exclude=None, z_loss=0.0, **scoring
+):
     """Weighted `[B, T]` losses."""
     losses = np.zeros(labels.shape)
     for row, step in np.argwhere(weights):
@@ -31,6 +33,7 @@ def full(labels, hidden, table, bias, weights, label_smoothing=0.0, exclude=None
         losses[row, step] = -(1 - label_smoothing) * log_probs[labels[row, step]]
         if label_smoothing:
             losses[row, step] -= label_smoothing * log_probs[allowed].mean()
+        losses[row, step] += z_loss * log_sum_exp(z[allowed]) ** 2
     return losses * weights
 
 
@@ -44,6 +47,7 @@ def sampled(
     negatives="batch",
     label_smoothing=0.0,
     exclude=None,
+    z_loss=0.0,
     **scoring,
 ):
     """Weighted `[B, T]` losses."""
@@ -64,6 +68,7 @@ def sampled(
             log_total = share * with_label + (1 - share) * without_label if live.any() else true
             mean_logit = np.average([z[label], *others], weights=[1, *inverse_counts])
             losses[row, step] += label_smoothing * (log_total - mean_logit - losses[row, step])
+        losses[row, step] += z_loss * np.logaddexp(z[label], without_label) ** 2
     return losses * weights
 
 

@@ -235,6 +235,7 @@ CASES = {
     "LogUniformSampler": sampled_with(ssl.LogUniformSampler()),
     "UniformSampler": sampled_with(ssl.UniformSampler()),
     "UnigramSampler": sampled_with(ssl.UnigramSampler(np.arange(12))),
+    "GuidedSampler": sampled_with(ssl.GuidedSampler()),
     "InBatchSampler": sampled_with(ssl.InBatchSampler(np.arange(12), share=0.5)),
     "LearnedUnigramSampler": learned_sampler,
     "UnigramBias": unigram_bias,

@@ -22,13 +22,17 @@ def forward(inputs: LossInputs, loss: Loss) -> Callable[[], tf.Tensor]:
 def forward_and_backward(
     inputs: LossInputs, loss: Loss
 ) -> Callable[[], tuple[tf.Tensor, list[tf.Tensor]]]:
-    """A step that gives the loss, and the gradients of the states, the table and the bias."""
+    """A step that gives the loss, and the gradients of the states, the table and the bias.
+
+    A variable that is not trainable is left out.
+    """
 
     def with_gradients(inputs: LossInputs) -> tuple[tf.Tensor, list[tf.Tensor]]:
         with tf.GradientTape() as tape:
             tape.watch(inputs.hidden)
             value = loss(inputs)
-        return value, tape.gradient(value, [inputs.hidden, inputs.table, inputs.bias])
+        variables = [x for x in (inputs.table, inputs.bias) if x.trainable]
+        return value, tape.gradient(value, [inputs.hidden, *variables])
 
     return _for_any_batch(inputs, with_gradients)
 

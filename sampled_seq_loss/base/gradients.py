@@ -47,7 +47,11 @@ def opaque_gradient(function: Callable[..., WithBackward]) -> Callable[..., tf.T
 
         def guarded_backward(*upstream: Gradient) -> Tensors:
             dense = [tf.convert_to_tensor(gradient) for gradient in upstream]
-            return _last_derivative(*backward(*_hide(dense)), sources=[*inputs, *dense])
+            # One by one, so that a graph can drop the work on a gradient that nobody uses.
+            return [
+                None if gradient is None else _last_derivative(gradient, [*inputs, *dense])
+                for gradient in backward(*_hide(dense))
+            ]
 
         return outputs, guarded_backward
 
@@ -58,15 +62,15 @@ def _hide(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     return [tf.stop_gradient(tensor) for tensor in tensors]
 
 
-def _last_derivative(*gradients: tf.Tensor, sources: list[tf.Tensor]) -> Tensors:
+def _last_derivative(gradient: tf.Tensor, sources: list[tf.Tensor]) -> tf.Tensor:
     @custom_gradient
     def guard(*tensors: tf.Tensor) -> WithBackward:
         def backward(*_: tf.Tensor) -> Tensors:
             raise NotImplementedError(
-                "The exact loss, and the sampled loss under XLA, have no second derivative and "
-                "no forward mode."
+                "The exact and guided losses, and the sampled loss under XLA, have no second "
+                "derivative and no forward mode."
             )
 
-        return tensors[: len(gradients)], backward
+        return tensors[0], backward
 
-    return guard(*gradients, *sources)
+    return guard(gradient, *sources)

@@ -6,7 +6,9 @@ caller that can raise an error later, on the host, collects the guards with `def
 
 import contextlib
 import contextvars
+import functools
 import math
+import operator
 import string
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -85,12 +87,22 @@ def require_size(actual: Size, allowed: list[Size], message: str, **values: Size
             return tf.constant(False)
         if all(map(is_integer, [*allowed, *values.values()])):
             raise ValueError(message.format(actual=actual, **values))
-    mismatch = tf.reduce_all(tf.not_equal(actual, tf.stack(allowed)))
+    mismatch = functools.reduce(operator.and_, (tf.not_equal(actual, size) for size in allowed))
     return fail_if(mismatch, message, actual=actual, **values)
+
+
+def any_fault(*flags: Flag) -> Flag:
+    """Where any of these guards' flags is set. Eagerly that is nowhere, as none has raised."""
+    tensors = [flag for flag in flags if flag is not False]
+    if tf.executing_eagerly() or not tensors:
+        return False
+    return functools.reduce(operator.or_, tensors)
 
 
 def nan_where(values: tf.Tensor, bad: Flag) -> tf.Tensor:
     """`values` with NaN where `bad`. A product, so that the gradient is no more plausible."""
+    if bad is False:
+        return values
     return values * tf.where(bad, tf.constant(math.nan, values.dtype), 1)
 
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras.src.trainers.compile_utils import CompileMetrics
 from tensorflow.python.distribute.distribute_lib import get_update_replica_id
 from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
+from tensorflow.python.eager.record import should_record_backprop
 from tensorflow.python.ops.variables import PartitionedVariable
 
 from sampled_seq_loss.base.types import Gradient, Nested, Structure, Variable
@@ -25,6 +26,11 @@ def in_xla() -> bool:
 def in_update() -> bool:
     """Whether a strategy is updating one copy of a variable."""
     return get_update_replica_id() is not None
+
+
+def is_recorded(tensors: list[tf.Tensor]) -> bool:
+    """Whether a gradient tape that is open now follows any of `tensors`."""
+    return should_record_backprop(tensors)
 
 
 def keep_alive_with_graph(value: object) -> None:
@@ -113,15 +119,15 @@ def pass_masks_on(body: keras.Layer) -> None:
 
 @contextlib.contextmanager
 def observing_calls(
-    layers: Sequence[keras.Layer], observe: Callable[[keras.Layer, object], None]
+    layers: Sequence[keras.Layer], observe: Callable[[keras.Layer, object, object], None]
 ) -> Iterator[None]:
-    """Shows `observe` each result of the layers' `call`, except where that is patched already."""
+    """Shows `observe` the first argument and the result of each `call` that is not patched yet."""
 
     def observed(
         layer: keras.Layer, call: Callable[..., object], /, *args: object, **kwargs: object
     ) -> object:
         result = call(*args, **kwargs)
-        observe(layer, result)
+        observe(layer, next(iter([*args, *kwargs.values()]), None), result)
         return result
 
     unpatched = [layer for layer in layers if "call" not in vars(layer)]
@@ -162,9 +168,10 @@ class ModelHooks:
 
 
 class OptimizerHooks:
-    """Replaces private parts of an optimiser's `apply`. Needs `_check_gradients`, `_prepare`.
+    """Replaces private parts of an optimiser's `apply`.
 
-    Every method here overrides one of Keras's, and a test holds it to that.
+    Needs `_check_gradients`, `_prepare` and `_update_average`. Every method here overrides one of
+    Keras's, and a test holds it to that.
     """
 
     def _backend_apply_gradients(
@@ -183,6 +190,15 @@ class OptimizerHooks:
 
     def _apply_weight_decay(self, variables: list[Variable]) -> None:
         """Keras rewrites every row, so `update_step` takes this over."""
+
+    def _update_model_variables_moving_average(
+        self: keras.Optimizer, trainable_variables: list[Variable]
+    ) -> None:
+        """Keras averages in the variable's type, where half precision rounds the change away."""
+        averages = self._model_variables_moving_average
+        for variable, average in zip(trainable_variables, averages, strict=True):
+            if average is not None:
+                self._update_average(average, variable)
 
 
 def variable_index(optimizer: keras.Optimizer, variable: Variable) -> int:

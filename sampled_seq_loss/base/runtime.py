@@ -5,10 +5,12 @@ reads a call's arguments asks `current_runtime()` and hands the answer down. Tha
 gradient right when a tape traces it later, outside the compiled function.
 """
 
+import contextlib
 from collections.abc import Callable
 
 import tensorflow as tf
 
+from sampled_seq_loss.base.devices import on_cpu
 from sampled_seq_loss.base.gradients import WithBackward, custom_gradient, opaque_gradient
 from sampled_seq_loss.base.indexing import starts_run
 from sampled_seq_loss.base.private_apis import in_xla
@@ -20,6 +22,18 @@ class Runtime:
 
     compiled = False
     multiplies_halves = False  # Whether half-precision matrices can give a float32 product.
+
+    @property
+    def prefers_large_ops(self) -> bool:
+        """Whether few large ops of known sizes beat many that fit a cache or skip some work."""
+        return not on_cpu()
+
+    def on_host(self) -> contextlib.AbstractContextManager[object]:
+        """A scope for work on ids and flags. No tensor of hidden states or rows may be used in it.
+
+        On a GPU each small op costs a launch, and each size that depends on the data a wait.
+        """
+        return tf.device("/device:CPU:0")
 
     def with_gradient(self, function: Callable[..., WithBackward]) -> Callable[..., tf.Tensor]:
         """`custom_gradient` for a function that may hold a loop."""
@@ -43,9 +57,10 @@ class Runtime:
         """`tf.tensor_scatter_nd_add`, without its copy of `values`."""
         return tf.raw_ops.ScatterNdNonAliasingAdd(input=values, indices=places, updates=updates)
 
-    def column_sums(self, matrix: tf.Tensor) -> tf.Tensor:
-        """`tf.reduce_sum(matrix, 0)`, whose kernel for the CPU takes twice a product's time."""
-        return tf.matmul(tf.ones([1, tf.shape(matrix)[0]], matrix.dtype), matrix)[0]
+    def column_sums(self, matrix: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
+        """The rows' weighted sum. `tf.reduce_sum` on the CPU takes twice this product's time."""
+        weights = tf.ones(tf.shape(matrix)[:1], matrix.dtype) if weights is None else weights
+        return tf.matmul(weights[None], matrix)[0]
 
     def allow_shared_reads(self, table: tf.Variable | tf.Tensor) -> None:
         """Call this after an access to a variable's rows, for the sake of Keras's `Embedding`.
@@ -62,7 +77,11 @@ class Runtime:
 class _Xla(Runtime):
     """Inside a function that XLA compiles."""
 
-    compiled = multiplies_halves = True
+    compiled = multiplies_halves = prefers_large_ops = True
+
+    def on_host(self) -> contextlib.AbstractContextManager[object]:
+        """A compiled program has one device."""
+        return contextlib.nullcontext()
 
     def with_gradient(self, function: Callable[..., WithBackward]) -> Callable[..., tf.Tensor]:
         """XLA cannot hand a loop's history to a tape outside the compiled function."""
@@ -103,8 +122,8 @@ class _Xla(Runtime):
     def add_at(self, values: tf.Tensor, places: tf.Tensor, updates: tf.Tensor) -> tf.Tensor:
         return tf.tensor_scatter_nd_add(values, places, updates)
 
-    def column_sums(self, matrix: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(matrix, 0)
+    def column_sums(self, matrix: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
+        return tf.reduce_sum(matrix if weights is None else matrix * weights[:, None], 0)
 
     def allow_shared_reads(self, table: tf.Variable | tf.Tensor) -> None:
         """XLA manages the memory itself."""

@@ -19,7 +19,11 @@ def size_of(tensor: DenseOrRagged, axis: int) -> Size:
 
 def sizes_of(tensor: tf.Tensor) -> list[Size]:
     """`size_of` each axis."""
-    return [size_of(tensor, axis) for axis in range(tensor.shape.rank)]
+    known = tensor.shape.as_list()
+    if None not in known:
+        return known
+    found = tf.unstack(tf.shape(tensor), len(known))
+    return [found[axis] if size is None else size for axis, size in enumerate(known)]
 
 
 def type_of_sums(*dtypes: tf.DType | None) -> tf.DType:

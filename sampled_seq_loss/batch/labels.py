@@ -38,9 +38,13 @@ class Labels:
     def batch_size(self) -> Size:
         return size_of(self.values, 0)
 
-    def per_place(self, flags: tf.Tensor) -> tf.Tensor:
-        """`[B, T]` flags in a shape that broadcasts to `values`."""
-        return flags
+    def real_places(self, real: tf.Tensor, used: Flag) -> tf.Tensor:
+        """Like `values`: the `used` places of the steps that are `real` in `[B, T]`."""
+        return real
+
+    def used_places(self) -> Flag:
+        """Like `values`: the places that hold a label. True if every step has just one."""
+        return True
 
     def per_step(self, flags: tf.Tensor) -> tf.Tensor:
         """`[B, T]`: whether any of a step's places is flagged."""
@@ -54,14 +58,18 @@ class Labels:
         self, ids: tf.Tensor, used: tf.Tensor, places: tf.Tensor, real: tf.Tensor, runtime: Runtime
     ) -> tuple[tf.Tensor, Several | None]:
         """The `[L]` labels of the tokens at `[N, 2]` places. `ids` and `used` are like `values`."""
-        return tf.where(real, tf.gather_nd(ids, places), 0), None
+        ids = tf.gather_nd(ids, places)
+        return (tf.where(real, ids, 0) if runtime.compiled else ids), None
 
 
 class _GridLabels(Labels):
     """K places for true classes at each step. `values` is `[B, T, K]`."""
 
-    def per_place(self, flags: tf.Tensor) -> tf.Tensor:
-        return flags[..., None]
+    def real_places(self, real: tf.Tensor, used: Flag) -> tf.Tensor:
+        return real[..., None] & used
+
+    def used_places(self) -> Flag:
+        return tf.broadcast_to(self.filled, tf.shape(self.values))
 
     def per_step(self, flags: tf.Tensor) -> tf.Tensor:
         return tf.reduce_any(flags, -1)
@@ -92,8 +100,14 @@ class _ListedLabels(Labels):
     def batch_size(self) -> Size:
         return size_of(self.lengths, 0)
 
-    def per_place(self, flags: tf.Tensor) -> tf.Tensor:
-        return tf.gather(tf.reshape(flags, [-1]), self.cells)
+    def real_places(self, real: tf.Tensor, used: Flag) -> tf.Tensor:
+        return self._per_place(real) & used
+
+    def used_places(self) -> Flag:
+        return tf.ones_like(self.values, tf.bool)
+
+    def _per_place(self, grid: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.reshape(grid, [-1]), self.cells)
 
     def per_step(self, flags: tf.Tensor) -> tf.Tensor:
         shape = [self.batch_size, self.num_steps]
@@ -111,7 +125,7 @@ class _ListedLabels(Labels):
         tokens = tf.scatter_nd(
             places, tf.range(tf.size(real)) + 1, [self.batch_size, self.num_steps]
         )
-        owners = self.per_place(tokens) - 1
+        owners = self._per_place(tokens) - 1
         kept = tf.where(used & (owners >= 0))[:, 0]
         ids, owners, numbers = (tf.gather(x, kept) for x in (ids, owners, self.numbers))
         return ids, Several(

@@ -5,15 +5,15 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import as_whole_numbers, is_integer
-from sampled_seq_loss.base.guards import fail_if, nan_where, require_size
+from sampled_seq_loss.base.guards import any_fault, fail_if, nan_where, require_size
 from sampled_seq_loss.base.indexing import select
 from sampled_seq_loss.base.names import LOSS_NAMES, ArgumentNames
-from sampled_seq_loss.base.runtime import current_runtime
+from sampled_seq_loss.base.runtime import Runtime, current_runtime
 from sampled_seq_loss.base.tensors import size_of, type_of_sums
-from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, Size
+from sampled_seq_loss.base.types import DenseOrRagged, Flag, RaggedLike, Size
 from sampled_seq_loss.batch.budget import choose_places, within_budget
 from sampled_seq_loss.batch.labels import Labels, read_labels
-from sampled_seq_loss.batch.padding import Marks, Padding, read_padding
+from sampled_seq_loss.batch.padding import Marks, Padding, read_mask, read_padding
 from sampled_seq_loss.batch.sequences import flatten, is_ragged
 from sampled_seq_loss.batch.states import States
 from sampled_seq_loss.batch.tokens import Source, Tokens
@@ -38,24 +38,29 @@ def pack(
 ) -> Tokens:
     """Validates a batch and lists its tokens. `several` allows more than one label a step."""
     runtime, dtype = current_runtime(), type_of_sums(states.values.dtype, classes.dtype)
-    grid, bad_shape = read_labels(labels, states, classes.vocab_size, several, names, runtime)
+    with runtime.on_host():
+        grid, bad_labels = read_labels(labels, states, classes.vocab_size, several, names, runtime)
     steps = _Steps(states, grid)
-    bad_shape |= steps.check_sizes(classes.hidden_size, names)
-
+    bad_shape = bad_labels | steps.check_sizes(classes.hidden_size, names)
     with tf.control_dependencies([bad_shape]):
-        marks = read_padding(padding, grid, states, dtype, names)
-        has_state = tf.sequence_mask(steps.lengths, grid.num_steps)
-    ids, bad_ids = _read_ids(grid, marks, classes.vocab_size, names)
-    bad = bad_shape | marks.bad | bad_ids | steps.check_lengths(marks.real & ~has_state, names)
-    scored, too_many = within_budget(marks.real & has_state, padding.max_tokens)
-    bad |= too_many
+        mask, bad_mask = read_mask(states, grid.num_steps, names)
 
-    places = choose_places(scored, steps.packed_steps, padding.max_tokens, runtime)
-    rows, times = tf.unstack(places, axis=1)
-    real = tf.gather_nd(scored, places)
-    hidden = tf.cast(steps.gather(rows, times, real, classes.hidden_size), dtype)
-    true_ids, owned = grid.pack(ids, marks.used, places, real, runtime)
-    ragged_lengths = steps.result_lengths(bad)
+    with runtime.on_host():
+        with tf.control_dependencies([bad_shape]):
+            marks = read_padding(padding, grid, mask, states.one_step, dtype, names)
+            with_state, stateless = steps.with_state(marks.real, names)
+        ids, bad_ids = _read_ids(grid, marks, classes.vocab_size, names)
+        scored, too_many = within_budget(with_state, padding.max_tokens)
+        bad = any_fault(bad_ids, bad_shape, bad_mask, marks.bad, stateless, too_many)
+
+        places = choose_places(scored, steps.packed_steps, padding.max_tokens, runtime)
+        rows, times = tf.unstack(places, axis=1)
+        real = tf.gather_nd(scored, places)
+        true_ids, owned = grid.pack(ids, marks.used, places, real, runtime)
+        weights = nan_where(tf.where(marks.real, marks.weights, 0), bad)
+        positions = steps.positions(rows, times, real, runtime)
+        ragged_lengths = steps.result_lengths(weights)
+    hidden = tf.cast(steps.gather(positions, real, classes.hidden_size), dtype)
     return Tokens(
         hidden=tf.where(real[:, None], hidden, 0) if runtime.compiled else hidden,
         labels=true_ids,
@@ -63,7 +68,7 @@ def pack(
         rows=rows,
         steps=times,
         real=real,
-        weights=nan_where(tf.where(marks.real, marks.weights, 0), bad),
+        weights=weights,
         packed_steps=steps.packed_steps,
         runtime=runtime,
         source=Source(
@@ -116,15 +121,16 @@ class _Steps:
             "[V, H]: pass the projection's input, not logits. Received: {actual}.",
         )
 
-    def check_lengths(self, stateless: tf.Tensor, names: ArgumentNames) -> tf.Tensor | bool:
-        """Fails for the real tokens of `[B, T]` that have no state."""
+    def with_state(self, real: tf.Tensor, names: ArgumentNames) -> tuple[tf.Tensor, Flag]:
+        """The `real` tokens of `[B, T]` that have a state, and the others, which fail."""
         needed = self._labels.num_steps
         known = not self._ragged and is_integer(self._count) and is_integer(needed)
         # A check that cannot fail is left out: TensorFlow logs a warning as it folds one away.
         if known and self._count >= needed:
-            return False
-        return fail_if(
-            stateless,
+            return real, False
+        has_state = tf.sequence_mask(self.lengths, needed)
+        return real & has_state, fail_if(
+            real & ~has_state,
             f"Every real token in {names.labels} needs a state in {names.hidden}. Received: a "
             f"token{names.place}, where {names.labels} has {{labels}} steps and {names.hidden} "
             f"has {{hidden}}. {names.padding_advice}",
@@ -132,21 +138,25 @@ class _Steps:
             hidden=self.lengths[:, None],
         )
 
-    def gather(
-        self, rows: tf.Tensor, times: tf.Tensor, real: tf.Tensor, hidden_size: int | None
+    def positions(
+        self, rows: tf.Tensor, times: tf.Tensor, real: tf.Tensor, runtime: Runtime
     ) -> tf.Tensor:
+        """Where the tokens' states are in the list."""
+        positions = tf.gather(self._starts, rows) + times
+        return tf.where(real, positions, 0) if runtime.compiled else positions
+
+    def gather(self, positions: tf.Tensor, real: tf.Tensor, hidden_size: int | None) -> tf.Tensor:
         """The `[N, H]` states of the tokens."""
-        positions = tf.where(real, tf.gather(self._starts, rows) + times, 0)
         return tf.ensure_shape(select(self._flat, positions, real), [None, hidden_size])
 
-    def result_lengths(self, bad: tf.Tensor) -> tf.Tensor | None:
+    def result_lengths(self, weights: tf.Tensor) -> tf.Tensor | None:
         """The row lengths of a result for each token, if that should be ragged."""
         if self._labels.ragged:
             return self._labels.lengths
         if not self._ragged:
             return None
         # A row with a fault keeps its full length, or its NaN might be cut off.
-        num_steps = self._labels.num_steps
+        num_steps, bad = self._labels.num_steps, tf.math.is_nan(weights)
         return tf.where(tf.reduce_any(bad, 1), num_steps, tf.minimum(self.lengths, num_steps))
 
 
@@ -157,7 +167,7 @@ def _read_ids(
     letter = names.vocab_size
     ids, not_an_id = as_whole_numbers(names.labels, labels.values, vocab_size, letter)
     not_an_id = fail_if(
-        labels.per_place(marks.real) & marks.used & not_an_id,
+        labels.real_places(marks.real, marks.used) & not_an_id,
         f"{names.labels} must be whole numbers in [0, {letter}) with {letter}={{size}}. "
         f"Received: {{id}}{names.place}. {names.padding_advice}",
         size=vocab_size,

@@ -1,16 +1,18 @@
 """The ways to mark padding, each read onto the `[B, T]` grid of the labels."""
 
 import dataclasses
+import functools
 import math
+import operator
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import as_tensor, as_whole_numbers, is_integer, is_number
-from sampled_seq_loss.base.guards import fail_if, require_size
+from sampled_seq_loss.base.guards import any_fault, fail_if, require_size
 from sampled_seq_loss.base.names import ArgumentNames
 from sampled_seq_loss.base.tensors import size_of, widen
-from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, Size, TensorLike
+from sampled_seq_loss.base.types import DenseOrRagged, Flag, RaggedLike, Size, TensorLike
 from sampled_seq_loss.batch.budget import check_max_tokens
 from sampled_seq_loss.batch.labels import Labels
 from sampled_seq_loss.batch.sequences import is_ragged, to_grid, with_time_axis
@@ -35,39 +37,41 @@ class Marks(NamedTuple):
     """What all marks of padding say together."""
 
     real: tf.Tensor  # [B, T]
-    used: tf.Tensor  # Like the labels' values: the places that hold a label.
+    used: Flag  # Like the labels' values: the places that hold a label.
     weights: tf.Tensor  # [B, T], not yet zero at all padding
-    bad: tf.Tensor  # [B, T], where a mark is invalid
+    bad: Flag  # Broadcasts to [B, T]: where a mark is invalid
 
 
 def read_padding(
-    padding: Padding, labels: Labels, states: States, dtype: tf.DType, names: ArgumentNames
+    padding: Padding,
+    labels: Labels,
+    mask: tf.Tensor | None,
+    one_step: bool,
+    dtype: tf.DType,
+    names: ArgumentNames,
 ) -> Marks:
-    """A token is real unless any of the marks makes it padding."""
-    real = tf.sequence_mask(labels.lengths, labels.num_steps)
-    bad = tf.zeros_like(real)
+    """A token is real unless any of the marks makes it padding. `mask` is from `read_mask`."""
+    marks, faults = [] if mask is None else [mask], []
+    if labels.ragged:
+        marks.append(tf.sequence_mask(labels.lengths, labels.num_steps))
     if padding.lengths is not None:
         within, bad_lengths = _read_lengths(padding.lengths, labels, names)
-        real, bad = real & within, bad | bad_lengths
-    used = tf.broadcast_to(labels.filled, tf.shape(labels.values))
+        marks, faults = [*marks, within], [bad_lengths]
+    used = labels.used_places()
     if padding.ignore_class is not None:
-        used &= ~is_ignored(labels.values, padding.ignore_class)
-    real &= labels.per_step(used)
-    if states.mask is not None:
-        unmasked, bad_mask = _read_mask(states.mask, states.values, labels.num_steps, names)
-        real, bad = real & unmasked, bad | bad_mask
+        counted = ~is_ignored(labels.values, padding.ignore_class)
+        used = counted if used is True else used & counted
+    if used is not True:
+        marks.append(labels.per_step(used))
 
     given = 1.0 if padding.weights is None else padding.weights
-    weights, bad_weights = _read_weights(given, labels, states.one_step, dtype, names)
-    real &= tf.not_equal(weights, 0)
+    weights, bad_weights = _read_weights(given, labels, one_step, dtype, names)
+    real = functools.reduce(operator.and_, marks, tf.not_equal(weights, 0))
     # A check that cannot fail is left out: TensorFlow logs a warning as it folds one away.
     if not (is_number(given) and math.isfinite(given)):
-        bad |= fail_if(
-            real & ~tf.math.is_finite(weights),
-            f"{names.weights} must be finite. Received: {{weight}}{names.place}.",
-            weight=weights,
-        )
-    return Marks(real, used, weights, bad | bad_weights)
+        message = f"{names.weights} must be finite. Received: {{weight}}{names.place}."
+        faults.append(fail_if(real & ~tf.math.is_finite(weights), message, weight=weights))
+    return Marks(real, used, weights, any_fault(*faults, bad_weights))
 
 
 def check_ignore_class(ignore_class: int | None) -> None:
@@ -151,13 +155,16 @@ def _read_weights(
         return tf.broadcast_to(grid, list(sizes.values())), bad
 
 
-def _read_mask(
-    mask: tf.Tensor, hidden: DenseOrRagged, num_steps: Size, names: ArgumentNames
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The Keras mask of `hidden` as `[B, T]`, and a flag for a shape that does not fit.
+def read_mask(
+    states: States, num_steps: Size, names: ArgumentNames
+) -> tuple[tf.Tensor | None, Flag]:
+    """The states' Keras mask as `[B, T]`, and a flag for a shape that does not fit.
 
     Past its own end a mask marks nothing.
     """
+    mask, hidden = states.mask, states.values
+    if mask is None:
+        return None, False
     rule = (
         f"The Keras mask of {names.hidden} must have its leading axes; a layer may have left an "
         "old one."

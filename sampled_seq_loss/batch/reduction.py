@@ -6,7 +6,7 @@ from typing import get_args
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import as_scalar, one_of
-from sampled_seq_loss.base.guards import fail_if, nan_where
+from sampled_seq_loss.base.guards import any_fault, fail_if, nan_where
 from sampled_seq_loss.base.names import LOSS_NAMES, ArgumentNames
 from sampled_seq_loss.base.types import DenseOrRagged, Reduction, ScalarLike
 from sampled_seq_loss.batch.tokens import Tokens
@@ -22,11 +22,17 @@ class Unreduced:
     """
 
     names: ArgumentNames  # Those that the user of that caller knows.
+    summed: bool = False  # Whether that caller reduces the losses to their weighted sum or mean.
 
 
 def names_for(reduction: Reduction | Unreduced) -> ArgumentNames:
     """The argument names for the errors of a call with this `reduction`."""
     return reduction.names if isinstance(reduction, Unreduced) else LOSS_NAMES
+
+
+def is_sum(reduction: Reduction | Unreduced) -> bool:
+    """Whether the result is a multiple of the weighted sum of all losses."""
+    return reduction.summed if isinstance(reduction, Unreduced) else reduction in ("sum", *_MEANS)
 
 
 def reduce(
@@ -46,10 +52,14 @@ def reduce(
         )
     if reduction == "none":
         return tokens.like_input(tokens.unpack(losses))
-    total = tf.reduce_sum(tokens.unpack(losses), 1 if reduction == "per_sequence" else None)
+    if reduction == "per_sequence":
+        return tf.reduce_sum(tokens.unpack(losses), 1)
+    total = tokens.weighted_sum(losses)
     if reduction not in _MEANS:
         return total
-    return total / _denominator(tokens, reduction, normalizer)
+    with tokens.runtime.on_host():
+        denominator = _denominator(tokens, reduction, normalizer)
+    return total / denominator
 
 
 def legacy_mean(
@@ -63,7 +73,6 @@ def legacy_mean(
 def _denominator(tokens: Tokens, reduction: Reduction, normalizer: ScalarLike | None) -> tf.Tensor:
     """A positive number: 1 for a batch of nothing but padding, whose total is 0."""
     dtype, names = tokens.weights.dtype, tokens.source.names
-    count = tf.cast(tf.math.count_nonzero(tokens.weights), dtype)
     if normalizer is not None:
         value = as_scalar("normalizer", normalizer, dtype)
         message = "`normalizer` must be positive and finite. Received: {value}."
@@ -74,8 +83,9 @@ def _denominator(tokens: Tokens, reduction: Reduction, normalizer: ScalarLike | 
             f"{{value}}.{names.signed_weights_advice}"
         )
     else:
-        value = count if reduction == "mean_nonzero" else tf.cast(tokens.batch_size, dtype)
-        return tf.maximum(value, 1)
+        nonzero = reduction == "mean_nonzero"
+        count = tf.math.count_nonzero(tokens.weights) if nonzero else tokens.batch_size
+        return tf.maximum(tf.cast(count, dtype), 1)
     usable = (value > 0) & tf.math.is_finite(value)
-    bad = fail_if(~usable & (count > 0), message, value=value)
-    return nan_where(tf.where(usable, value, 1), bad)
+    bad = fail_if(~usable & tf.reduce_any(tf.not_equal(tokens.weights, 0)), message, value=value)
+    return nan_where(tf.where(usable, value, 1), any_fault(bad))

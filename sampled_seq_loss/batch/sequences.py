@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from sampled_seq_loss.base.indexing import after_zeros, take
-from sampled_seq_loss.base.tensors import size_of
+from sampled_seq_loss.base.tensors import sizes_of
 from sampled_seq_loss.base.types import DenseOrRagged
 
 
@@ -24,16 +24,17 @@ def flatten(sequences: DenseOrRagged) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     if is_ragged(sequences):
         splits = tf.cast(sequences.row_splits, tf.int32)
         return sequences.values, splits[:-1], splits[1:] - splits[:-1]
-    batch_size, num_steps, *rest = (size_of(sequences, i) for i in range(sequences.shape.rank))
+    batch_size, num_steps, *rest = sizes_of(sequences)
     flat = tf.reshape(sequences, [batch_size * num_steps, *rest])
     return flat, tf.range(batch_size) * num_steps, tf.fill([batch_size], num_steps)
 
 
 def to_grid(sequences: DenseOrRagged) -> tuple[tf.Tensor, tf.Tensor]:
     """A dense `[B, T]` tensor filled with 0, and its row lengths. `to_tensor` has no XLA kernel."""
-    flat, starts, lengths = flatten(sequences)
     if not is_ragged(sequences):
-        return sequences, lengths
+        batch_size, num_steps, *_ = sizes_of(sequences)
+        return sequences, tf.fill([batch_size], num_steps)
+    flat, starts, lengths = flatten(sequences)
     steps = tf.range(tf.maximum(tf.reduce_max(lengths), 0))
     numbers = tf.where(steps < lengths[:, None], starts[:, None] + steps + 1, 0)
     return (take if flat.dtype.is_floating else tf.gather)(after_zeros(flat), numbers), lengths

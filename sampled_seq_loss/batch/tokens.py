@@ -61,6 +61,10 @@ class Tokens:
         """`[L]`, each label's token."""
         return tf.range(tf.size(self.rows)) if self.several is None else self.several.owners
 
+    def owners_of(self, labels: tf.Tensor) -> tf.Tensor:
+        """The tokens of the labels with these numbers."""
+        return labels if self.several is None else tf.gather(self.several.owners, labels)
+
     def real_labels(self) -> tf.Tensor:
         """`[L]` flags."""
         return self.real if self.several is None else self.per_label(self.real) & self.several.used
@@ -121,6 +125,14 @@ class Tokens:
             # A bad token may not be among the packed ones, and its NaN must reach the gradient.
             grid += tf.where(tf.math.is_nan(self.weights), tf.reduce_sum(values), 0)
         return grid * self.weights
+
+    def weighted_sum(self, values: tf.Tensor) -> tf.Tensor:
+        """The sum of `unpack`."""
+        if self.runtime.compiled:
+            return tf.reduce_sum(self.unpack(values))
+        with self.runtime.on_host():
+            weights = self.pick(self.weights)
+        return tf.reduce_sum(values * weights)
 
     def like_input(self, grid: tf.Tensor) -> DenseOrRagged:
         """A `[B, T]` result in the form of the input: dense, ragged, or without time."""

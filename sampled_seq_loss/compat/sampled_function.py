@@ -29,6 +29,7 @@ _OPTIONS = (
     "likely",
     "objective",
     "label_smoothing",
+    "z_loss",
     "similarity",
     "temperature",
     "soft_cap",
@@ -50,8 +51,8 @@ def sampled_loss_function(
         bias: `[V]` in the same forms, or None.
         num_sampled: The number of ids in a draw.
         **options: `sampler`, `negatives`, `seed`, `likely`, `objective`, `label_smoothing`,
-            `remove_accidental_hits`, `similarity`, `temperature`, `soft_cap`, `exclude`,
-            `max_tokens` and `training`. They go to `sampled_softmax_loss`.
+            `z_loss`, `remove_accidental_hits`, `similarity`, `temperature`, `soft_cap`,
+            `exclude`, `max_tokens` and `training`. They go to `sampled_softmax_loss`.
 
     Returns:
         A function from `labels` `[N]` and `logits` `[N, H]` to `[N]` losses.

@@ -20,6 +20,11 @@ _LEAST_DEPTH = 1.8
 # The least share of the expected distinct labels that passes for independent.
 _LEAST_VARIETY = 0.8
 
+ADVICE_ON_GUIDED = (
+    "A guided gradient has no bias, so a cosine below 1 is noise that later steps average out. "
+    "A sample of up to a twentieth of V adds little to the time of a step."
+)
+
 
 def advise_on_ids(labels: npt.NDArray[np.integer], vocab_size: int) -> list[str]:
     """A warning if the labels do not suit the log-uniform sampler."""
@@ -46,12 +51,14 @@ def describe_unsorted(labels: npt.NDArray[np.integer], vocab_size: int) -> str |
             f"The ids are not sorted by frequency: id {ids[worst]} is "
             f"{counts[worst] / len(labels):.0%} of the labels."
         )
-    depths = np.log(vocab_size / (labels + 0.5))
+    # A table may have many more rows than there are classes in use.
+    in_use = ids[-1] + 1 if ids[-1] >= 2 * _HARMLESS_IDS else vocab_size
+    depths = np.log(in_use / (labels + 0.5))
     highest_mean = depths.mean() + 3 * depths.std() / math.sqrt(len(labels))
     if len(labels) > _LEAST_COUNT and highest_mean < _LEAST_DEPTH:
         return (
             "The ids are not sorted by frequency, or all are about equally frequent: the median "
-            f"label is {np.median(labels):.0f}, with V={vocab_size}."
+            f"label is {np.median(labels):.0f}, and the highest {ids[-1]}."
         )
     return None
 

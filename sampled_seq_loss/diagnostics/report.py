@@ -21,12 +21,20 @@ from sampled_seq_loss.base.types import (
 from sampled_seq_loss.batch.padding import Padding
 from sampled_seq_loss.batch.reduction import reduce
 from sampled_seq_loss.batch.tokens import Tokens
-from sampled_seq_loss.diagnostics.advice import advise_on_bursts, advise_on_ids, advise_on_size
+from sampled_seq_loss.diagnostics.advice import (
+    ADVICE_ON_GUIDED,
+    advise_on_bursts,
+    advise_on_ids,
+    advise_on_size,
+)
+from sampled_seq_loss.losses.guided import Guided, guided_losses
 from sampled_seq_loss.losses.scoring import Scoring, score
 from sampled_seq_loss.projection.exact import exact_losses
 from sampled_seq_loss.projection.inputs import OutputLayer, Projection, pack_inputs
+from sampled_seq_loss.projection.targets import Penalties
 from sampled_seq_loss.sampling.candidates import Candidates
 from sampled_seq_loss.sampling.drawing import Sampling, draw
+from sampled_seq_loss.sampling.guided import GuidedSampler
 from sampled_seq_loss.sampling.in_batch import InBatchSampler
 from sampled_seq_loss.sampling.request import Sampler
 from sampled_seq_loss.sampling.samplers import LogUniformSampler
@@ -170,10 +178,8 @@ class _Comparison:
         size, exact = int(sampling.num_sampled), self.exact
         if size >= self._projection.table.vocab_size:
             return Row(size, exact.mean, 1.0, 1.0, 1.0)
-        candidates = draw(self._tokens, self._projection, sampling, training=False)
-        sampled = self._differentiate(lambda: self._score(candidates))
-        # Without the correction, the two losses differ by the log of the covered share.
-        shares = tf.exp(self._score(_uncorrected(candidates)) - exact.losses)
+        is_guided = isinstance(sampling.sampler, GuidedSampler)
+        sampled, shares = self._guided(sampling) if is_guided else self._static(sampling)
         coverage = min(float(reduce(shares, self._tokens, "mean")), 1.0)
         hidden_cosine = _cosine(sampled.gradients[:1], exact.gradients[:1])
         table_cosine = _cosine(sampled.gradients[1:], exact.gradients[1:])
@@ -191,8 +197,26 @@ class _Comparison:
                 *advice,
                 "The gradient of `hidden` is zero. Check again when the model has trained.",
             )
+        if isinstance(sampler, GuidedSampler):
+            return (ADVICE_ON_GUIDED,)
         cosines = {row.num_sampled: row.hidden_cosine for row in rows}
         return *advice, *advise_on_size(cosines, vocab_size)
+
+    def _static(self, sampling: Sampling) -> tuple[_Result, tf.Tensor]:
+        """The sampled result, and each token's coverage."""
+        candidates = draw(self._tokens, self._projection, sampling, training=False)
+        # Without the correction, the two losses differ by the log of the covered share.
+        shares = tf.exp(self._score(_uncorrected(candidates)) - self.exact.losses)
+        return self._differentiate(lambda: self._score(candidates)), shares
+
+    def _guided(self, sampling: Sampling) -> tuple[_Result, tf.Tensor]:
+        calls: list[Guided] = []
+
+        def compute() -> tf.Tensor:
+            calls.append(guided_losses(self._tokens, self._projection, sampling, Penalties()))
+            return calls[0].losses
+
+        return self._differentiate(compute), calls[0].coverage()
 
     def _score(self, candidates: Candidates) -> tf.Tensor:
         return score(self._tokens, self._projection, candidates, Scoring())

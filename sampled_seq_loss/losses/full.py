@@ -11,7 +11,7 @@ from sampled_seq_loss.base.types import (
     TensorLike,
 )
 from sampled_seq_loss.batch.padding import Padding
-from sampled_seq_loss.batch.reduction import reduce
+from sampled_seq_loss.batch.reduction import is_sum, reduce
 from sampled_seq_loss.losses.scoring import Scoring
 from sampled_seq_loss.projection.exact import exact_losses
 from sampled_seq_loss.projection.inputs import OutputLayer, pack_inputs
@@ -31,6 +31,7 @@ def full_softmax_loss(
     reduction: Reduction = "mean",
     normalizer: ScalarLike | None = None,
     label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
     similarity: Similarity = "dot",
     temperature: ScalarLike = 1.0,
     soft_cap: float | None = None,
@@ -60,6 +61,7 @@ def full_softmax_loss(
             `"per_sequence"` gives `[B]` sums, and `"none"` gives `[B, T]` with zero at padding.
         normalizer: A scalar that replaces a mean's denominator.
         label_smoothing: The share of the target that is spread evenly over the classes.
+        z_loss: Adds `z_loss * log(Z) ** 2` to each token's loss, where Z is `sum(exp(z))`.
         similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
         temperature: A positive number or scalar tensor that divides the logits.
         soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.
@@ -84,9 +86,10 @@ def full_softmax_loss(
     """
     layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
     padding = Padding(weights, lengths, ignore_class, max_tokens)
-    smoothing = Scoring(label_smoothing=label_smoothing).smoothing
+    penalties = Scoring(label_smoothing=label_smoothing, z_loss=z_loss).penalties
     tokens, projection = pack_inputs(labels, hidden, layer, padding, exclude)
-    return reduce(exact_losses(tokens, projection, smoothing), tokens, reduction, normalizer)
+    losses = exact_losses(tokens, projection, penalties, summed=is_sum(reduction))
+    return reduce(losses, tokens, reduction, normalizer)
 
 
 @without_autograph

@@ -1,5 +1,7 @@
 """The tuned sampled loss, with a hand-written gradient for everything as large as `[N, S]`."""
 
+import math
+
 import tensorflow as tf
 
 from sampled_seq_loss.base.gradients import WithBackward
@@ -16,8 +18,10 @@ def fused_losses(projection: Projection, objective: Softmax, removes_hits: bool)
     """The `[N]` sampled losses."""
     tokens, groups, candidates = objective.tokens, objective.groups, objective.candidates
     scorer, exclusion, runtime = projection.scorer, projection.exclusion, projection.runtime
-    rows, bias, drawn_at, label_at = read_rows(projection, candidates, tokens)
-    labels = (_CompiledLabels if runtime.compiled else _Labels)(tokens, candidates, label_at)
+    ids, drawn_at, label_at = candidates.distinct
+    rows, bias = read_rows(projection, ids, tokens)
+    with runtime.on_host():
+        labels = (_CompiledLabels if runtime.compiled else _Labels)(tokens, candidates, label_at)
     excluded = None if exclusion is None else exclusion.among(candidates.ids, groups.of_token)
 
     @runtime.with_gradient
@@ -62,25 +66,24 @@ class _Labels:
 
     def __init__(self, tokens: Tokens, candidates: Candidates, label_at: tf.Tensor) -> None:
         hits: tf.Tensor = candidates.hits
-        self.runtime, self.hits = tokens.runtime, hits
+        self.runtime = tokens.runtime
         is_missed = tf.cast(hits >= size_of(candidates.ids, 1), tf.int32)
         self.hit, self.missed = tf.dynamic_partition(tf.range(tf.size(hits)), is_missed, 2)
-        hit_by, self.missed_by = (tf.gather(tokens.owners(), x) for x in (self.hit, self.missed))
+        hit_by, self.missed_by = map(tokens.owners_of, (self.hit, self.missed))
         self.hit_places = tf.stack([hit_by, tf.gather(hits, self.hit)], 1)
         self.missed_at = tf.gather(label_at, self.missed)
+        self.order = tf.math.invert_permutation(tf.concat([self.hit, self.missed], 0))
 
     def products(self, products: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         """Each label's product with its token, given those with the candidates."""
         self.own = tf.gather(queries, self.missed_by), tf.gather(keys, self.missed_at)
         values = [tf.gather_nd(products, self.hit_places), tf.reduce_sum(tf.multiply(*self.own), 1)]
-        places = tf.concat([self.hit, self.missed], 0)[:, None]
-        return tf.scatter_nd(places, tf.concat(values, 0), tf.shape(self.hits))
+        return tf.gather(tf.concat(values, 0), self.order)
 
     def drop_hits(self, logits: tf.Tensor) -> tf.Tensor:
         """Takes each token's own labels out of its candidates."""
-        return self.runtime.add_at(
-            logits, self.hit_places, drop(tf.zeros_like(self.hit, logits.dtype), True)
-        )
+        dropped = tf.fill(tf.shape(self.hit), tf.constant(-math.inf, logits.dtype))
+        return self.runtime.add_at(logits, self.hit_places, dropped)
 
     def backward(
         self,

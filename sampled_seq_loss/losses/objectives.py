@@ -9,6 +9,7 @@ from sampled_seq_loss.base.tensors import EMPTY, drop
 from sampled_seq_loss.base.types import Objective
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.log_sum_exp import LogSumExp
+from sampled_seq_loss.projection.targets import Penalties
 from sampled_seq_loss.sampling.candidates import Candidates
 
 # Some `[N]` numbers, and the function from their gradients to that of the `[N, S]` logits.
@@ -20,9 +21,9 @@ class Softmax:
 
     removes_hits = True  # Unless the caller chooses.
 
-    def __init__(self, tokens: Tokens, candidates: Candidates, smoothing: float) -> None:
+    def __init__(self, tokens: Tokens, candidates: Candidates, penalties: Penalties) -> None:
         self.tokens, self.groups, self.candidates = tokens, candidates.groups, candidates
-        self.smoothing, self.corrections = smoothing, self._corrections()
+        (self.smoothing, self.z_loss), self.corrections = penalties, self._corrections()
 
     def _corrections(self) -> tf.Tensor:
         """`[G, S]`, added to the candidates' logits."""
@@ -46,6 +47,14 @@ class Softmax:
 
     def losses(self, label_logits: tf.Tensor, summary: list[tf.Tensor]) -> tf.Tensor:
         """The `[N]` losses, from the `[L]` uncorrected logits of the labels."""
+        losses = self._cross_entropies(label_logits, summary)
+        if not self.z_loss:
+            return losses
+        # The labels are there for certain, so without a correction this estimates Z without bias.
+        log_total = tf.reduce_logsumexp(tf.stack([summary[0], self._log_sum(label_logits)]), 0)
+        return losses + self.z_loss * tf.square(log_total)
+
+    def _cross_entropies(self, label_logits: tf.Tensor, summary: list[tf.Tensor]) -> tf.Tensor:
         tokens, (log_mass, *smoothing_terms) = self.tokens, summary
         corrected = label_logits - tf.math.log(self.candidates.label_counts)
         log_true_mass = self._log_sum(corrected)

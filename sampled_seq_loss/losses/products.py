@@ -1,7 +1,6 @@
 """Each token's dot products with its group's candidates, and their gradients."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -10,35 +9,22 @@ from sampled_seq_loss.base.tensors import size_of
 from sampled_seq_loss.base.types import Size
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.inputs import Projection
-from sampled_seq_loss.sampling.candidates import Candidates
 from sampled_seq_loss.sampling.groups import Groups
 
 # Candidates' rows are gathered for a few tiles at a time, as all would take G * S * H numbers.
-# On the CPU a chunk should stay in the cache; a compiled program wants few, large products.
-_CHUNK_NUMBERS, _XLA_CHUNK_NUMBERS = 2**20, 2**27
+# On the CPU a chunk should stay in the cache; elsewhere few, large products are best.
+_CHUNK_NUMBERS, _LARGE_CHUNK_NUMBERS = 2**20, 2**27
 
 _LoopValues = tuple[tf.Tensor | tf.TensorArray, ...]
 Backward = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
 
-class Rows(NamedTuple):
-    """The table's rows for the U distinct ids among the candidates and the labels."""
-
-    embeddings: tf.Tensor  # [U, H]
-    bias: tf.Tensor  # [U]
-    drawn_at: tf.Tensor  # [G, S], where each candidate is among them
-    label_at: tf.Tensor  # [L]
-
-
-def read_rows(projection: Projection, candidates: Candidates, tokens: Tokens) -> Rows:
-    """Reads each row once, which is what puts it once in the gradient."""
-    drawn, labels = candidates.ids, tokens.labels
+def read_rows(
+    projection: Projection, ids: tf.Tensor, tokens: Tokens
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The rows and biases of distinct `ids`. Reading each once puts it once in the gradient."""
     with tf.control_dependencies([tokens.hidden]):  # See `Runtime.allow_shared_reads`.
-        ids, places = projection.runtime.distinct(tf.concat([tf.reshape(drawn, [-1]), labels], 0))
-        rows, bias = projection.table.read(ids, projection.scorer.dtype)
-    drawn_at, label_at = tf.split(places, [tf.size(drawn), tf.size(labels)])
-    drawn_at = tf.ensure_shape(tf.reshape(drawn_at, tf.shape(drawn)), drawn.shape)
-    return Rows(rows, bias, drawn_at, label_at)
+        return projection.table.read(ids, projection.scorer.dtype)
 
 
 def candidate_products(
@@ -53,13 +39,16 @@ def candidate_products(
         return chunks.forward(), chunks.backward
     scorer, compiled = projection.scorer, projection.runtime.compiled
     # Outside XLA a single draw has no copies and its rows were read first, so they lead `keys`.
-    drawn = tf.gather(keys, drawn_at[0]) if compiled else keys[: tf.size(drawn_at)]
+    if compiled:
+        drawn = tf.gather(keys, drawn_at[0])
+    else:
+        drawn, others = tf.split(keys, [tf.size(drawn_at), -1])
 
     def backward(d_products: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         d_queries, d_drawn = scorer.backpropagate(d_products, queries, drawn)
         if compiled:
             return d_queries, tf.scatter_nd(drawn_at[0, :, None], d_drawn, tf.shape(keys))
-        return d_queries, tf.concat([d_drawn, tf.zeros_like(keys[tf.size(drawn_at) :])], 0)
+        return d_queries, tf.concat([d_drawn, tf.zeros_like(others)], 0)
 
     return scorer.product(queries, drawn, transpose_b=True), backward
 
@@ -79,7 +68,7 @@ class _Chunks:
         self.slots, self.keys = groups.slots, keys
         self.queries = after_zeros(queries)
         self.num_sampled, self.hidden_size = size_of(drawn_at, 1), int(keys.shape[1])
-        numbers = _XLA_CHUNK_NUMBERS if self.runtime.compiled else _CHUNK_NUMBERS
+        numbers = _LARGE_CHUNK_NUMBERS if self.runtime.prefers_large_ops else _CHUNK_NUMBERS
         if tf.executing_eagerly():
             # Eagerly, every chunk copies the keys' gradient; larger chunks keep that linear.
             numbers = max(numbers, keys.shape.num_elements())

@@ -7,11 +7,12 @@ from sampled_seq_loss.base.types import Negatives, Objective
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.losses.products import read_rows
 from sampled_seq_loss.projection.inputs import Projection
+from sampled_seq_loss.projection.targets import Penalties
 from sampled_seq_loss.sampling.candidates import Candidates
 
 
 def check_supported(
-    tokens: Tokens, projection: Projection, negatives: Negatives, smoothing: float
+    tokens: Tokens, projection: Projection, negatives: Negatives, penalties: Penalties
 ) -> None:
     """Fails for the options that TensorFlow's op lacks."""
     table, scorer, names = projection.table, projection.scorer, tokens.source.names
@@ -19,7 +20,8 @@ def check_supported(
         f"negatives={negatives!r}": negatives not in ("batch", "sequence"),
         f"{names.hidden} of {tokens.source.dtype.name}": tokens.source.dtype != tf.float32,
         f"`embeddings` of {table.dtype.name}": table.dtype != tf.float32,
-        f"label_smoothing={smoothing}": smoothing > 0,
+        f"label_smoothing={penalties.smoothing}": penalties.smoothing > 0,
+        f"z_loss={penalties.z_loss}": penalties.z_loss > 0,
         "similarity='cosine'": scorer.cosine,
         "a `temperature` other than 1.0": scorer.temperature is not None,
         "`soft_cap`": scorer.soft_cap is not None,
@@ -45,7 +47,8 @@ def reference_losses(
 ) -> tf.Tensor:
     """The `[N]` sampled losses."""
     groups = candidates.groups
-    rows, bias, drawn_at, label_at = read_rows(projection, candidates, tokens)
+    ids, drawn_at, label_at = candidates.distinct
+    rows, bias = read_rows(projection, ids, tokens)
     # The op gets a small table, of the candidates and then the labels, so that the gradient of
     # the real table has each row once.
     in_play = tf.concat([groups.per_tile(drawn_at), groups.tile(label_at)], -1)

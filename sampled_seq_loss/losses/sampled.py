@@ -20,10 +20,12 @@ from sampled_seq_loss.base.types import (
     TensorLike,
 )
 from sampled_seq_loss.batch.padding import Padding
-from sampled_seq_loss.batch.reduction import names_for, reduce
+from sampled_seq_loss.batch.reduction import is_sum, names_for, reduce
+from sampled_seq_loss.losses.guided import guided_losses
 from sampled_seq_loss.losses.scoring import Scoring, read_training, sampled_or_exact, score
 from sampled_seq_loss.projection.inputs import OutputLayer, Projection, pack_inputs
 from sampled_seq_loss.sampling.drawing import Sampling, draw
+from sampled_seq_loss.sampling.guided import GuidedSampler
 from sampled_seq_loss.sampling.request import Sampler
 
 
@@ -49,6 +51,7 @@ def sampled_softmax_loss(
     reduction: Reduction = "mean",
     normalizer: ScalarLike | None = None,
     label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
     similarity: Similarity = "dot",
     temperature: ScalarLike = 1.0,
     soft_cap: float | None = None,
@@ -63,7 +66,8 @@ def sampled_softmax_loss(
     `log(exp(z[label]) + sum(exp(z[c]) for c in sample if c != label)) - z[label]`.
 
     This is a training objective, and its value is not comparable with the full softmax's. For
-    perplexity use `training=False` or `full_softmax_loss`.
+    perplexity use `training=False` or `full_softmax_loss`. With a `GuidedSampler` the value is
+    that of the full softmax, and only the gradient is sampled.
 
     Args:
         labels: `[B, T]` ids, dense or ragged; or `[N]` with `hidden` of `[N, H]`. A further
@@ -81,7 +85,8 @@ def sampled_softmax_loss(
         max_tokens: The most real tokens that a batch may have. Under XLA the call then pays for
             that many, and not for all `B * T` positions.
         sampler: Draws the candidates. The default, `LogUniformSampler()`, needs ids sorted from
-            most to least frequent. For any other order pass a `UnigramSampler`.
+            most to least frequent. For any other order pass a `UnigramSampler`, or a
+            `GuidedSampler`.
         negatives: Which tokens share a draw: those of the `"batch"`, of a `"sequence"` or of a
             `"timestep"`. With `"token"`, each has its own.
         seed: None or an int gives new negatives at every call, and an int is reproducible outside
@@ -100,6 +105,8 @@ def sampled_softmax_loss(
             `"per_sequence"` gives `[B]` sums, and `"none"` gives `[B, T]` with zero at padding.
         normalizer: A scalar that replaces a mean's denominator.
         label_smoothing: The share of the target that is spread evenly over the classes.
+        z_loss: Adds `z_loss * log(Z) ** 2` to each token's loss, where Z is the sum of the
+            exponentials of all logits. It is estimated from the sample, unless that is guided.
         similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
         temperature: A positive number or scalar tensor that divides the logits.
         soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.
@@ -131,16 +138,18 @@ def sampled_softmax_loss(
     layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
     padding = Padding(weights, lengths, ignore_class, max_tokens)
     sampling = Sampling(num_sampled, sampler, negatives, seed, sampled_values, likely)
-    scoring = Scoring(objective, label_smoothing, implementation, remove_accidental_hits)
+    scoring = Scoring(objective, label_smoothing, implementation, remove_accidental_hits, z_loss)
     training = read_training(training)
 
     tokens, projection = pack_inputs(labels, hidden, layer, padding, exclude, names_for(reduction))
-    scoring.check_supports(tokens, projection, negatives)
+    scoring.check_supports(tokens, projection, sampling)
 
     def sampled(projection: Projection) -> tf.Tensor:
+        if isinstance(sampler, GuidedSampler):  # It draws from the scores, so those come first.
+            return guided_losses(tokens, projection, sampling, scoring.penalties).losses
         candidates = draw(tokens, projection, sampling, training)
         return score(tokens, projection, candidates, scoring)
 
     samples = training if num_sampled < projection.table.vocab_size else False
-    losses = sampled_or_exact(samples, sampled, tokens, projection, scoring)
+    losses = sampled_or_exact(samples, sampled, tokens, projection, scoring, is_sum(reduction))
     return reduce(losses, tokens, reduction, normalizer)

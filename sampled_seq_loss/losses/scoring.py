@@ -7,16 +7,20 @@ from typing import get_args
 import numpy as np
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import as_tensor, is_number, one_of, require_bool
+from sampled_seq_loss.base.checks import as_tensor, is_number, one_of, require_bool, require_number
 from sampled_seq_loss.base.guards import nan_where
-from sampled_seq_loss.base.types import Flag, Implementation, Negatives, Objective
+from sampled_seq_loss.base.types import Flag, Implementation, Objective
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.losses import reference
 from sampled_seq_loss.losses.fused import fused_losses
 from sampled_seq_loss.losses.objectives import OBJECTIVES
 from sampled_seq_loss.projection.exact import exact_losses
 from sampled_seq_loss.projection.inputs import Projection
+from sampled_seq_loss.projection.targets import Penalties
 from sampled_seq_loss.sampling.candidates import Candidates
+from sampled_seq_loss.sampling.drawing import Sampling
+from sampled_seq_loss.sampling.guided import GuidedSampler, refuse_options
+from sampled_seq_loss.sampling.request import Sampler
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Scoring:
     label_smoothing: float = 0.0
     implementation: Implementation = "fused"
     remove_accidental_hits: bool | None = None
+    z_loss: float = 0.0
 
     def __post_init__(self) -> None:
         one_of("objective", self.objective, get_args(Objective))
@@ -36,17 +41,16 @@ class Scoring:
             raise ValueError(
                 f"`label_smoothing` must be a number from 0 to 1. Received: {smoothing!r}."
             )
-        if self.objective == "nce" and smoothing:
-            raise ValueError(
-                f"With objective='nce', `label_smoothing` must be 0. Received: {smoothing!r}."
-            )
+        require_number("z_loss", self.z_loss, "from 0 on", lambda x: x >= 0)
         if self.remove_accidental_hits is not None:
             require_bool("remove_accidental_hits", self.remove_accidental_hits)
-        if smoothing and not self.removes_hits:
-            raise ValueError(
-                "With remove_accidental_hits=False, `label_smoothing` must be 0. "
-                f"Received: {smoothing!r}."
-            )
+        for name, value in (("label_smoothing", smoothing), ("z_loss", self.z_loss)):
+            if value and self.objective == "nce":
+                raise ValueError(f"With objective='nce', `{name}` must be 0. Received: {value!r}.")
+            if value and not self.removes_hits:
+                raise ValueError(
+                    f"With remove_accidental_hits=False, `{name}` must be 0. Received: {value!r}."
+                )
 
     @property
     def removes_hits(self) -> bool:
@@ -55,14 +59,27 @@ class Scoring:
         return OBJECTIVES[self.objective].removes_hits if given is None else bool(given)
 
     @property
-    def smoothing(self) -> float:
-        """`label_smoothing` as a Python number, which takes the type of any tensor."""
-        return float(self.label_smoothing)
+    def penalties(self) -> Penalties:
+        """The terms beside the cross-entropy, as Python numbers, which fit any tensor's type."""
+        return Penalties(float(self.label_smoothing), float(self.z_loss))
 
-    def check_supports(self, tokens: Tokens, projection: Projection, negatives: Negatives) -> None:
-        """Requires the implementation to have every option of the call."""
+    def check_sampler(self, sampler: Sampler | None) -> None:
+        """A guided sample stands for the exact softmax, which has none of these options."""
+        if isinstance(sampler, GuidedSampler):
+            refuse_options(
+                {
+                    "objective='nce'": self.objective == "nce",
+                    "implementation='tf.nn'": self.implementation == "tf.nn",
+                    "remove_accidental_hits=False": self.remove_accidental_hits is not None
+                    and not self.remove_accidental_hits,
+                }
+            )
+
+    def check_supports(self, tokens: Tokens, projection: Projection, sampling: Sampling) -> None:
+        """Requires the sampler and the implementation to have every option of the call."""
+        self.check_sampler(sampling.sampler)
         if self.implementation == "tf.nn":
-            reference.check_supported(tokens, projection, negatives, self.smoothing)
+            reference.check_supported(tokens, projection, sampling.negatives, self.penalties)
 
 
 def score(
@@ -74,7 +91,7 @@ def score(
             tokens, projection, candidates, scoring.objective, scoring.removes_hits
         )
     else:
-        objective = OBJECTIVES[scoring.objective](tokens, candidates, scoring.smoothing)
+        objective = OBJECTIVES[scoring.objective](tokens, candidates, scoring.penalties)
         losses = fused_losses(projection, objective, scoring.removes_hits)
     return nan_where(losses, candidates.bad)
 
@@ -85,11 +102,12 @@ def sampled_or_exact(
     tokens: Tokens,
     projection: Projection,
     scoring: Scoring,
+    summed: bool,
 ) -> tf.Tensor:
     """The `[N]` losses of `sampled` if `samples` is true, and otherwise the exact ones."""
 
     def exact(wanted: Flag = True) -> tf.Tensor:
-        return exact_losses(tokens, projection, scoring.smoothing, wanted)
+        return exact_losses(tokens, projection, scoring.penalties, summed=summed, wanted=wanted)
 
     if isinstance(samples, bool):
         return sampled(projection) if samples else exact()

@@ -18,8 +18,8 @@ class BadInputCheck:
         # Each trace has its own guards, and the numbers of earlier ones must stay valid.
         self._messages: list[tuple[str, dict[str, type]]] = []
 
-    def inspect(self, guards: list[DeferredGuard], loss: tf.Tensor) -> tf.Tensor:
-        """Whether a guard has failed. That makes the loss NaN, so no other step need look."""
+    def inspect(self, guards: list[DeferredGuard], in_doubt: tf.Tensor) -> tf.Tensor:
+        """Whether a guard has failed. Only a step that is `in_doubt` takes the time to look."""
         nothing = tf.zeros([_SIZE], tf.float64)
 
         def first_failure() -> tf.Tensor:
@@ -28,7 +28,7 @@ class BadInputCheck:
                 found = tf.where(tf.reduce_any(guard.bad), self._describe(guard), found)
             return found
 
-        findings = tf.cond(tf.math.is_nan(loss), first_failure, lambda: nothing)
+        findings = tf.cond(in_doubt, first_failure, lambda: nothing)
         self._findings.keep(findings)
         return findings[0] > 0
 

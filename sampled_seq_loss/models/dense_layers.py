@@ -1,5 +1,6 @@
 """What carries over between a `Dense` layer and a head, whose table is the kernel's transpose."""
 
+import warnings
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -33,7 +34,7 @@ def head_options(dense: keras.layers.Dense, given: Config) -> Config:
     """The arguments of a head like `dense`, with the `given` ones in place of its own."""
     if changes := sorted(_CHANGE_LOGITS & set(given)):
         raise ValueError(f"`from_dense` must keep the logits of `dense`. Received: {changes}.")
-    options = shared_options(dense) | {
+    options = _shared_options(dense) | {
         "use_bias": dense.use_bias,
         "dtype": dense.dtype_policy,
         "embeddings_regularizer": for_transpose(dense.kernel_regularizer),
@@ -42,7 +43,47 @@ def head_options(dense: keras.layers.Dense, given: Config) -> Config:
     return {name: value for name, value in options.items() if value is not None} | given
 
 
-def shared_options(layer: keras.Layer) -> Config:
+def to_dense(head: keras.Layer) -> keras.layers.Dense:
+    """A built layer with the logits and the rules of a `SampledSoftmax`."""
+    if not head.built:
+        raise ValueError("`to_dense` needs a built layer. Received: one that was never called.")
+    if head.similarity != "dot":
+        raise ValueError(f"`to_dense` needs similarity='dot'. Received: {head.similarity!r}.")
+    if head.soft_cap is not None:
+        raise ValueError(f"`to_dense` needs soft_cap=None. Received: {head.soft_cap}.")
+    kernel = keras.ops.convert_to_numpy(head.embeddings).T / head.temperature
+    use_bias = head.use_bias or head.exclude is not None
+    dense = keras.layers.Dense(
+        head.vocab_size, use_bias=use_bias, dtype=head.variable_dtype, **_dense_options(head)
+    )
+    dense.build((None, len(kernel)))
+    bias = head(tf.zeros([1, len(kernel)], head.variable_dtype)).numpy()[0]
+    dense.set_weights([kernel, bias] if use_bias else [kernel])
+    owner = head if head.tie_to is None else head.tie_to
+    dense.kernel.trainable &= owner.trainable and getattr(head.embeddings, "trainable", True)
+    if head.use_bias:
+        dense.bias.trainable &= head.bias.trainable
+    return dense
+
+
+def _dense_options(head: keras.Layer) -> Config:
+    owner = head if head.tie_to is None else head.tie_to
+    options = _shared_options(head) | {
+        "kernel_regularizer": for_transpose(owner.embeddings_regularizer),
+        "kernel_constraint": for_transpose(owner.embeddings_constraint),
+    }
+    changed = {"kernel": head.temperature != 1, "bias": head.temperature != 1 or head.exclude}
+    lost = [x for x, rule in options.items() if rule is not None and changed.get(x.split("_")[0])]
+    if lost:
+        warnings.warn(
+            "`to_dense` folds `temperature` and `exclude` into the weights, where the head's rules "
+            f"would act on other numbers. So the layer has no {' and no '.join(lost)}.",
+            stacklevel=4,
+        )
+    return options | dict.fromkeys(lost)
+
+
+def _shared_options(layer: keras.Layer) -> Config:
     """The arguments that mean the same to both kinds of layer."""
     return {name: getattr(layer, name) for name in _SHARED}
 

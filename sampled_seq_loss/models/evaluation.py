@@ -12,7 +12,7 @@ import tensorflow as tf
 from sampled_seq_loss.base.guards import nan_where
 from sampled_seq_loss.base.private_apis import as_compiled, function_of, rename_metric
 from sampled_seq_loss.base.runtime import current_runtime
-from sampled_seq_loss.base.types import Config
+from sampled_seq_loss.base.types import Config, Flag
 from sampled_seq_loss.batch.padding import is_ignored
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.models.findings import Findings, StepFunction
@@ -133,7 +133,8 @@ def _update(
         if type(metric) is keras.metrics.MeanMetricWrapper:
             # As in Keras, the function gets both in the metric's type.
             inputs = (tf.cast(x, metric.dtype) for x in (labels, logits))
-            values = _for_each_token(function_of(metric), *inputs)
+            values, is_masked = _for_each_token(function_of(metric), *inputs)
+            shares = tf.where(is_masked, tf.zeros_like(shares), shares)
             values = tf.where(tf.not_equal(shares, 0), values, tf.zeros([], values.dtype))
             keras.metrics.Mean.update_state(metric, values, sample_weight=shares)
         else:
@@ -147,20 +148,19 @@ def _update(
 
 def _for_each_token(
     function: Callable[..., tf.Tensor], labels: tf.Tensor, logits: tf.Tensor
-) -> tf.Tensor:
-    """The `[N]` values of a metric's function. A scalar is its mean over the tokens."""
+) -> tuple[tf.Tensor, Flag]:
+    """The `[N]` values of a metric's function, and the tokens that it has masked itself."""
     values = tf.convert_to_tensor(function(labels, logits))
-    if values.shape.rank == 0 and current_runtime().compiled:
-        # The chunk has filling, which must not enter that mean.
-        return tf.map_fn(
-            lambda token: function(*token),
-            (labels[:, None], logits[:, None]),
-            fn_output_signature=values.dtype,
-        )
-    if values.shape.rank == 0:
-        return tf.fill(tf.shape(labels), values)
-    further_axes = list(range(1, values.shape.rank))
-    return tf.reduce_mean(tf.cast(values, logits.dtype), further_axes) if further_axes else values
+    if values.shape.rank:
+        axes = list(range(1, values.shape.rank))
+        return (tf.reduce_mean(tf.cast(values, logits.dtype), axes) if axes else values), False
+    if current_runtime().compiled:  # The chunk has filling, which must not enter the mean.
+        each = labels[:, None], logits[:, None]
+        values = tf.map_fn(lambda token: function(*token), each, fn_output_signature=values.dtype)
+    values = tf.broadcast_to(values, tf.shape(labels))
+    # A scalar is a mean over the tokens. If the function masks all of them, it is 0 / 0.
+    is_nan = tf.math.is_nan(tf.cast(values, logits.dtype))
+    return values, is_nan & ~tf.reduce_any(tf.math.is_nan(logits), 1)
 
 
 def _k_of(metric: keras.metrics.Metric) -> int | None:

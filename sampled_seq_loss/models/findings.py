@@ -41,12 +41,19 @@ class Findings:
                 self._copies = strategy.experimental_local_results(self._variable)
 
         def run(*args: object) -> Logs:
-            logs = function(*args)
+            try:
+                logs = function(*args)
+            except tf.errors.InvalidArgumentError:
+                self._clear()  # Or they would be taken for those of a later step.
+                raise
             findings = [copy.numpy() for copy in self._copies] if wanted() else []
             if any(values.any() for values in findings):
-                for copy in self._copies:
-                    copy.assign(self._nothing)
+                self._clear()
                 react(findings)
             return logs
 
         return run
+
+    def _clear(self) -> None:
+        for copy in self._copies:
+            copy.assign(self._nothing)

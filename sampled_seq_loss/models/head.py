@@ -34,7 +34,7 @@ from sampled_seq_loss.batch.states import read_states
 from sampled_seq_loss.losses.sampled import sampled_softmax_loss
 from sampled_seq_loss.losses.scoring import Scoring, read_training
 from sampled_seq_loss.models import dense_layers, tying
-from sampled_seq_loss.models.dense_layers import OfWeights, for_transpose
+from sampled_seq_loss.models.dense_layers import OfWeights
 from sampled_seq_loss.projection.exclusion import Exclusion
 from sampled_seq_loss.projection.inputs import OutputLayer, read_projection
 from sampled_seq_loss.projection.logits import check_logit_options
@@ -62,10 +62,12 @@ _LOSS_OPTIONS = (
     "exclude",
     "soft_cap",
     "remove_accidental_hits",
+    "z_loss",
 )
+_TRAINING_ONLY = ("label_smoothing", "z_loss")
 _RULES = ("embeddings_regularizer", "bias_regularizer", "embeddings_constraint", "bias_constraint")
 # A config has these only if they are set, since the constructor of a subclass need not take them.
-_OPTIONAL = ("soft_cap", "remove_accidental_hits", *_RULES)
+_OPTIONAL = dict.fromkeys(("soft_cap", "remove_accidental_hits", *_RULES)) | {"z_loss": 0}
 # Those that a config describes, and does not hold as they are.
 _OBJECTS = ("sampler", "tie_to", "embeddings_initializer", "bias_initializer")
 # Finite, since `tf.math.in_top_k` counts every row that has an infinity as a miss.
@@ -83,9 +85,9 @@ class SampledSoftmax(keras.layers.Layer):
         vocab_size: V, the number of classes.
         num_sampled: S, the number of ids in a draw. It may be 0 if the loss gets `likely`.
         sampler: Draws the candidates. The default, `LogUniformSampler()`, needs ids sorted from
-            most to least frequent; for any other order pass a `UnigramSampler`. To be saved, one
-            of your own must be a registered function, or a registered class with `get_config`
-            and `from_config`.
+            most to least frequent; for any other order pass a `UnigramSampler` or a
+            `GuidedSampler`. To be saved, one of your own must be a registered function, or a
+            registered class with `get_config` and `from_config`.
         tie_to: A `keras.layers.Embedding` whose table the layer uses, in place of its own. The
             embedding stays the owner: the table is among its variables, not the layer's. With
             a `ReversibleEmbedding`, the layer takes its cap, and its reverse table if it has one.
@@ -100,6 +102,8 @@ class SampledSoftmax(keras.layers.Layer):
             pays for that many, and not for all `B * T` positions.
         label_smoothing: The share of the target that is spread evenly over the classes. It
             applies in training only.
+        z_loss: Adds `z_loss * log(Z) ** 2` to each token's loss, where Z is the sum of the
+            exponentials of its logits. It applies in training only.
         similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
         temperature: A positive number that divides the logits.
         soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.
@@ -141,6 +145,7 @@ class SampledSoftmax(keras.layers.Layer):
         ignore_class: int | None = None,
         max_tokens: int | None = None,
         label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
         similarity: Similarity = "dot",
         temperature: float = 1.0,
         soft_cap: float | None = None,
@@ -159,7 +164,8 @@ class SampledSoftmax(keras.layers.Layer):
         super().__init__(**{"autocast": False} | kwargs)
         check_vocab_size(vocab_size)
         check_sampling(num_sampled, negatives, sampler)
-        Scoring(objective, label_smoothing, remove_accidental_hits=remove_accidental_hits)
+        scoring = Scoring(objective, label_smoothing, "fused", remove_accidental_hits, z_loss)
+        scoring.check_sampler(sampler)
         check_ignore_class(ignore_class)
         check_max_tokens(max_tokens)
         tying.check_tie(tie_to, vocab_size)
@@ -179,6 +185,7 @@ class SampledSoftmax(keras.layers.Layer):
         self.use_bias, self.ignore_class, self.max_tokens = use_bias, ignore_class, max_tokens
         self.objective, self.similarity, self.temperature = objective, similarity, temperature
         self.label_smoothing, self.exclude = label_smoothing, _read_exclude(exclude, vocab_size)
+        self.z_loss = z_loss
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
         self.bias_initializer = keras.initializers.get(bias_initializer)
         self.soft_cap, self.remove_accidental_hits = soft_cap, remove_accidental_hits
@@ -192,6 +199,7 @@ class SampledSoftmax(keras.layers.Layer):
                 f"`embeddings_constraint` must be None. Received: {embeddings_regularizer!r} and "
                 f"{embeddings_constraint!r}."
             )
+        self._frozen: tuple[str, ...] = ()  # The variables that were saved as frozen.
         self._reads_reverse_table, self.supports_masking = tying.has_reverse_table(tie_to), True
         # Untracked, or a list of the body's and the head's variables would hold the table twice.
         set_untracked(self, "tie_to", tie_to)
@@ -223,6 +231,8 @@ class SampledSoftmax(keras.layers.Layer):
                 regularizer=self.bias_regularizer,
                 constraint=self.bias_constraint,
             )
+        for name in self._frozen:
+            getattr(self, name).trainable = False
         # Weights, since Keras saves no SeedGenerator; scalars, since a partitioner splits a pair.
         seed = random.getrandbits(31) if self.seed is None else self.seed
         self._first_seed, self._draws = (
@@ -316,7 +326,8 @@ class SampledSoftmax(keras.layers.Layer):
             labels: `[B, T]` ids.
             hidden: `[B, T, H]`.
             training: A bool or a scalar tensor. False, or None as Keras passes it outside
-                training, gives the exact loss, without smoothing and for a batch of any size.
+                training, gives the exact loss, without smoothing or z-loss, and for a batch of
+                any size.
             **options: Any keyword of `sampled_softmax_loss`, such as `weights`, `reduction` or
                 `normalizer`. They override the layer's own.
 
@@ -327,15 +338,14 @@ class SampledSoftmax(keras.layers.Layer):
             self.build(tuple(read_states(hidden).values.shape.as_list()))
         training = read_training(False if training is None else training)
         settings = {name: getattr(self, name) for name in _LOSS_OPTIONS}
-        if training is not True and self.label_smoothing:
-            if training is not False:
+        for name in _TRAINING_ONLY:
+            if settings[name] and not isinstance(training, bool):
                 raise ValueError(
-                    "With `label_smoothing`, which applies in training only, `training` must be a "
-                    "bool. Received: a tensor."
+                    f"With `{name}`, which applies in training only, `training` must be a bool. "
+                    "Received: a tensor."
                 )
-            settings["label_smoothing"] = 0.0
         if training is False:
-            settings["max_tokens"] = None
+            settings |= dict.fromkeys(_TRAINING_ONLY, 0.0) | {"max_tokens": None}
         elif self.activity_regularizer is not None:
             warnings.warn(
                 "The head's `activity_regularizer` has no effect on its loss, which never makes "
@@ -370,33 +380,20 @@ class SampledSoftmax(keras.layers.Layer):
 
     def to_dense(self) -> keras.layers.Dense:
         """A built `Dense` layer with the same logits, from a copy of the weights."""
-        if not self.built:
-            raise ValueError("`to_dense` needs a built layer. Received: one that was never called.")
-        if self.similarity != "dot":
-            raise ValueError(f"`to_dense` needs similarity='dot'. Received: {self.similarity!r}.")
-        if self.soft_cap is not None:
-            raise ValueError(f"`to_dense` needs soft_cap=None. Received: {self.soft_cap}.")
-        kernel = keras.ops.convert_to_numpy(self.embeddings).T / self.temperature
-        use_bias = self.use_bias or self.exclude is not None
-        dense = keras.layers.Dense(
-            self.vocab_size,
-            use_bias=use_bias,
-            dtype=self.variable_dtype,
-            kernel_regularizer=for_transpose(self.embeddings_regularizer),
-            kernel_constraint=for_transpose(self.embeddings_constraint),
-            **dense_layers.shared_options(self),
-        )
-        dense.build((None, len(kernel)))
-        bias = self(tf.zeros([1, len(kernel)], self.variable_dtype)).numpy()[0]
-        dense.set_weights([kernel, bias] if use_bias else [kernel])
-        return dense
+        return dense_layers.to_dense(self)
 
     def get_config(self) -> Config:
         names = (*_LOSS_OPTIONS, "vocab_size", "use_bias", "seed", *_OBJECTS, *_RULES)
         config = {name: getattr(self, name) for name in names}
-        config = {name: x for name, x in config.items() if x is not None or name not in _OPTIONAL}
+        for name, unset in _OPTIONAL.items():
+            if config[name] == unset:
+                del config[name]
         if self._reads_reverse_table:
             config["reverse_table"] = True
+        own = {"embeddings": self._table} if self.built and self.tie_to is None else {}
+        own |= {"bias": self.bias} if self.built and self.use_bias else {}
+        if self.trainable and (frozen := [name for name, x in own.items() if not x.trainable]):
+            config["frozen"] = frozen
         return super().get_config() | keras.saving.serialize_keras_object(config)
 
     @classmethod
@@ -411,8 +408,9 @@ class SampledSoftmax(keras.layers.Layer):
         config = config | {
             name: restore(config[name]) for name in (*_OBJECTS, *_RULES) if name in config
         }
-        reverse_table = config.pop("reverse_table", False)
+        reverse_table, frozen = config.pop("reverse_table", False), config.pop("frozen", ())
         layer = cls(**config)
+        layer._frozen = tuple(frozen)
         # What was saved holds, even where a new head would follow its tie: those of 0.1.0 did not.
         layer.soft_cap, layer._reads_reverse_table = config.get("soft_cap"), reverse_table
         return layer

@@ -35,10 +35,13 @@ class IdOrderCheck:
         """Leaves some of a step's real labels for the host."""
         if not self._open:
             return
-        size, numbers = tf.size(tokens.labels), np.arange(_LABELS_PER_STEP, dtype=np.int32)
+        # The real labels first, and then at least one zero. Under XLA padding is among them.
+        real = tf.cast(tokens.real_labels(), tf.int32)
+        order = tf.cumsum(real, exclusive=True)[:, None]
+        ids = tf.scatter_nd(order, (tokens.labels + 1) * real, [tf.size(real) + 1])
+        size, numbers = tf.reduce_sum(real), np.arange(_LABELS_PER_STEP, dtype=np.int32)
         spread = tf.cast(numbers * _GOLDEN_RATIO % 1 * tf.cast(size, tf.float64), tf.int32)
         places = tf.where(size > _LABELS_PER_STEP, spread, tf.minimum(numbers, size))
-        ids = tf.pad(tf.where(tokens.real_labels(), tokens.labels + 1, 0), [[0, 1]])
         self._findings.keep(tf.cast(tf.gather(ids, places), tf.int64))
 
     def warning(self, function: StepFunction, strategy: tf.distribute.Strategy) -> StepFunction:

@@ -16,7 +16,7 @@ from sampled_seq_loss.base.names import ArgumentNames
 from sampled_seq_loss.base.private_apis import ModelHooks, layers_of, pass_masks_on
 from sampled_seq_loss.base.replicas import call_unless, logs_of_all_replicas, share_of_replica
 from sampled_seq_loss.base.runtime import current_runtime
-from sampled_seq_loss.base.types import Config, DenseOrRagged, Gradient, Nested, Shape
+from sampled_seq_loss.base.types import Config, DenseOrRagged, Flag, Gradient, Nested, Shape
 from sampled_seq_loss.batch.padding import from_sample_weight
 from sampled_seq_loss.batch.reduction import Unreduced, reduce
 from sampled_seq_loss.batch.sequences import is_ragged
@@ -269,7 +269,7 @@ class SequenceModel(ModelHooks, keras.Model):
         recording = Recording(layers_of(self.body) if compiled or checks_finite else [])
         with (
             tf.GradientTape() as tape,
-            recording.running(checks_finite),
+            recording.running(keeps_outputs=checks_finite, checks_ids=compiled),
             deferring_guards() as guards,
         ):
             scored = self._score(data, training=True)
@@ -277,7 +277,10 @@ class SequenceModel(ModelHooks, keras.Model):
         variables = self.trainable_weights
         gradients, of_outputs = tape.gradient(loss, [variables, recording.outputs])
         state.id_order.inspect(scored.tokens)
-        skips = state.bad_input.inspect(guards, scored.mean) if compiled else False
+        skips: Flag = False
+        if compiled:  # A guard of a loss that fails makes that loss NaN.
+            in_doubt = tf.math.is_nan(scored.mean + sum(scored.added)) | recording.has_bad_ids
+            skips = state.bad_input.inspect(guards, in_doubt)
         if state.check is not None:
             step = Step(
                 x, recording, scored.losses, scored.tokens, scored.added, gradients, of_outputs
@@ -288,7 +291,9 @@ class SequenceModel(ModelHooks, keras.Model):
             self.optimizer.apply(merge_for(self.optimizer, gradients), variables)
 
         if skips is False:
-            update(gradients)
+            # Parts of an update, such as the count of steps, would not wait for a failing guard.
+            with tf.control_dependencies([loss]):
+                update(gradients)
         else:  # The error comes after the step, which must leave the weights as they were.
             recording.undo_if(skips)
             call_unless(skips, update, gradients)
@@ -345,7 +350,7 @@ class SequenceModel(ModelHooks, keras.Model):
             training=training,
             weights=weights,
             likely=likely,
-            reduction=Unreduced(_NAMES),
+            reduction=Unreduced(_NAMES, summed=True),
         )
         if tokens.runtime.compiled:  # An override of the head may hide a guard in a function.
             fail_if(tokens.any_invalid(), _UNEXPLAINED)

@@ -6,8 +6,12 @@ import threading
 import keras
 import tensorflow as tf
 
+from sampled_seq_loss.base.guards import fail_if
 from sampled_seq_loss.base.private_apis import observing_calls, unwrap_variable
+from sampled_seq_loss.base.tensors import widen
+from sampled_seq_loss.base.types import Flag
 from sampled_seq_loss.diagnostics.faults import is_float
+from sampled_seq_loss.models.tying import has_keras_lookup
 
 
 class Recording:
@@ -15,6 +19,7 @@ class Recording:
 
     def __init__(self, layers: list[keras.Layer]) -> None:
         self._layers, self.names, self.outputs = layers, list[str](), list[tf.Tensor]()
+        self.has_bad_ids: Flag = False
         # The forward pass itself updates these, with whatever it meets.
         self._averages = [
             (variable, tf.identity(variable.value))
@@ -23,24 +28,27 @@ class Recording:
             for variable in (layer.moving_mean, layer.moving_variance)
         ]
 
-    def running(self, keeps_outputs: bool) -> contextlib.AbstractContextManager[None]:
-        """Records the calls inside, if `keeps_outputs`. It adds no op."""
-        if not keeps_outputs:
-            return contextlib.nullcontext()
+    def running(
+        self, keeps_outputs: bool, checks_ids: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """Follows the calls inside, to keep their outputs or to check what embeddings look up."""
         thread, graph = threading.get_ident(), tf.compat.v1.get_default_graph()
 
-        def record(layer: keras.Layer, result: object) -> None:
+        def record(layer: keras.Layer, inputs: object, result: object) -> None:
             # Not another replica's, nor those inside a loop.
             if threading.get_ident() != thread or tf.compat.v1.get_default_graph() is not graph:
                 return
-            for x in tf.nest.flatten(result):
+            if checks_ids and _is_lookup(layer, inputs, result):
+                self.has_bad_ids |= _check_ids(layer, inputs)
+            for x in tf.nest.flatten(result) if keeps_outputs else []:
                 usable = isinstance(x, tf.Tensor) and is_float(x) and x.shape.rank is not None
                 if usable and not any(x is known for known in self.outputs):
                     self.names.append(layer.name)
                     self.outputs.append(x)
 
         cells = [layer.cell for layer in self._layers if isinstance(layer, keras.layers.RNN)]
-        return observing_calls([layer for layer in self._layers if layer not in cells], record)
+        followed = [x for x in self._layers if keeps_outputs or has_keras_lookup(x)]
+        return observing_calls([layer for layer in followed if layer not in cells], record)
 
     def value_before(self, variable: keras.Variable) -> tf.Tensor | tf.Variable:
         """The variable as the forward pass found it."""
@@ -51,3 +59,17 @@ class Recording:
         """Restores the moving averages of batch normalisation."""
         for variable, before in self._averages:
             variable.assign(tf.where(condition, before, variable.value))
+
+
+def _is_lookup(layer: keras.Layer, inputs: object, result: object) -> bool:
+    """A reversible embedding also makes logits, which have no further axis."""
+    ranks = [x.shape.rank if isinstance(x, tf.Tensor) else None for x in (inputs, result)]
+    return has_keras_lookup(layer) and None not in ranks and ranks[0] != ranks[1]
+
+
+def _check_ids(layer: keras.layers.Embedding, ids: tf.Tensor) -> tf.Tensor:
+    """XLA would read the nearest row. Keras counts a negative id from the end."""
+    wide, size = widen(ids), layer.input_dim
+    name = layer.name.replace("{", "{{").replace("}", "}}")
+    message = f"The ids that {name!r} looks up must be in [0, {size}). Received: {{id}}."
+    return tf.reduce_any(fail_if(~((wide >= -size) & (wide < size)), message, id=wide))

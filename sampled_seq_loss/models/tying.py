@@ -12,9 +12,9 @@ from sampled_seq_loss.base.names import ArgumentNames
 from sampled_seq_loss.base.private_apis import unwrap_variable
 from sampled_seq_loss.base.types import Shape
 
-_PROBED_IDS = 16
-# Relative to the largest number compared. Half precision rounds by up to 0.4%.
-_TOLERANCE = 0.02
+_PROBED_IDS, _PROBED_LOGITS = 16, (1, 100)
+# Relative to the largest number compared. TF32 rounds by up to 0.05%, and half precision by 0.4%.
+_TOLERANCE, _HALF_TOLERANCE = 0.003, 0.02
 
 
 def check_tie(tie_to: keras.layers.Embedding | None, vocab_size: int) -> None:
@@ -63,19 +63,27 @@ def reverse_table(tie_to: keras.layers.Embedding) -> tf.Tensor:
     return with_dense_gradient(tf.transpose(unwrap_variable(tie_to.reverse_embeddings)))
 
 
+def has_keras_lookup(layer: keras.Layer) -> bool:
+    """Whether `layer` is an embedding whose `call` is Keras's own."""
+    caller = next(kind for kind in type(layer).__mro__ if "call" in vars(kind))
+    return isinstance(layer, keras.layers.Embedding) and caller.__module__.startswith("keras.")
+
+
 def warn_of_other_logits(
     tie_to: keras.layers.Embedding, logits_of: Callable[[tf.Tensor], tf.Tensor]
 ) -> None:
     """Warns if a subclass computes something that `logits_of`, from its table alone, does not."""
-    caller = next(kind for kind in type(tie_to).__mro__ if "call" in vars(kind))
-    if caller.__module__.startswith("keras."):
+    if has_keras_lookup(tie_to):
         return
     with tf.init_scope():
         if not tf.executing_eagerly():
             return
         try:
-            reverses = hasattr(tie_to, "tie_weights")
-            agrees = _has_logits(tie_to, logits_of) if reverses else _only_scales_and_shifts(tie_to)
+            with keras.StatelessScope(_as_if_trained(tie_to)):
+                reverses = hasattr(tie_to, "tie_weights")
+                agrees = (
+                    _has_logits(tie_to, logits_of) if reverses else _only_scales_and_shifts(tie_to)
+                )
         except (TypeError, ValueError, tf.errors.InvalidArgumentError):
             agrees = False  # It needs other inputs than ids, or gives another shape.
     if not agrees:
@@ -86,28 +94,42 @@ def warn_of_other_logits(
         )
 
 
+def _as_if_trained(tie_to: keras.layers.Embedding) -> list[tuple[keras.Variable, tf.Tensor]]:
+    """Random values for the weights beside the table, since new ones may still be zero."""
+    tables = tie_to.embeddings, getattr(tie_to, "reverse_embeddings", None)
+    return [
+        (x, tf.cast(tf.random.stateless_normal(x.shape, [0, number]), x.dtype))
+        for number, x in enumerate(tie_to.trainable_weights)
+        if not any(x is table for table in tables)
+    ]
+
+
 def _has_logits(
     tie_to: keras.layers.Embedding, logits_of: Callable[[tf.Tensor], tf.Tensor]
 ) -> bool:
+    """A cap or a clip shows only in large logits, and a bias best in small ones."""
     hidden = tf.random.stateless_normal([1, 2, tie_to.output_dim], [0, 0])
-    return _close(_numbers(tie_to(hidden, reverse=True)), _numbers(logits_of(hidden)))
+    largest = max(np.abs(_numbers(logits_of(hidden))).max(), np.finfo(np.float16).tiny)
+    scaled = (hidden * size / largest for size in _PROBED_LOGITS)
+    return all(
+        _close(_numbers(tie_to(x, reverse=True)), _numbers(logits_of(x)), tie_to) for x in scaled
+    )
 
 
 def _only_scales_and_shifts(tie_to: keras.layers.Embedding) -> bool:
     """A common factor, or a vector for the position, treats all classes alike."""
-    if sum(x.shape[:1] == (tie_to.input_dim,) for x in tie_to.trainable_weights) > 1:
-        return False  # A second vector for each id, though it may still be zero.
     ids = np.linspace(1, tie_to.input_dim - 1, _PROBED_IDS).astype(np.int32)
     outputs = _numbers(tie_to(tf.constant(ids[:, None])))[:, 0]
     rows = _numbers(tf.gather(unwrap_variable(tie_to.embeddings), ids))
-    outputs, rows = outputs - outputs.mean(0), rows - rows.mean(0)
+    rows = rows - rows.mean(0)
     scale = np.sum(outputs * rows) / max(np.sum(rows * rows), np.finfo(np.float64).tiny)
-    return _close(outputs, rows * scale)
+    return _close(outputs, outputs.mean(0) + rows * scale, tie_to)
 
 
 def _numbers(tensor: tf.Tensor) -> np.ndarray:
     return tf.cast(tensor, tf.float64).numpy()
 
 
-def _close(one: np.ndarray, other: np.ndarray) -> bool:
-    return bool(np.abs(one - other).max() <= _TOLERANCE * np.abs(one).max())
+def _close(one: np.ndarray, other: np.ndarray, layer: keras.Layer) -> bool:
+    tolerance = _HALF_TOLERANCE if layer.compute_dtype.endswith("16") else _TOLERANCE
+    return bool(np.abs(one - other).max() <= tolerance * np.abs(one).max())

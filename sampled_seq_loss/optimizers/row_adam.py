@@ -17,6 +17,7 @@ from sampled_seq_loss.base.private_apis import (
     variable_index,
 )
 from sampled_seq_loss.base.replicas import local_copy
+from sampled_seq_loss.base.seeds import other_seed
 from sampled_seq_loss.base.tensors import type_of_sums
 from sampled_seq_loss.base.tracing import without_autograph
 from sampled_seq_loss.base.types import Config, Gradient, ScalarLike, Variable
@@ -240,10 +241,22 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
         if dtype not in HALF_TYPES:
             part.subtract(variable, change)
             return
-        # The seed follows from the saved state, so replicas agree and a resumed run repeats.
-        seed = tf.stack([tf.cast(self.iterations, tf.int64), variable_index(self, variable)])
         exact = tf.cast(part.read(variable), change.dtype) - change
-        part.replace(variable, round_stochastically(exact, dtype, seed))
+        part.replace(variable, round_stochastically(exact, dtype, self._seed_of(variable)))
+
+    def _update_average(self, average: keras.Variable, variable: Variable) -> None:
+        """That of `use_ema`, which starts from the variable after the first update."""
+        dtype = tf.as_dtype(average.dtype)
+        old, new = (tf.cast(unwrap_variable(x), type_of_sums(dtype)) for x in (average, variable))
+        momentum = tf.cast(tf.not_equal(self.iterations, 0), old.dtype) * self.ema_momentum
+        mean = momentum * old + (1 - momentum) * new
+        if dtype in HALF_TYPES:
+            mean = round_stochastically(mean, dtype, other_seed(self._seed_of(variable)))
+        average.assign(mean)
+
+    def _seed_of(self, variable: Variable) -> tf.Tensor:
+        """It follows from the saved state, so replicas agree and a resumed run repeats."""
+        return tf.stack([tf.cast(self.iterations, tf.int64), variable_index(self, variable)])
 
     def _decay(self, elapsed: tf.Tensor, like: tf.Variable) -> tuple[tf.Tensor, tf.Tensor]:
         """The share of each row's second moment that is kept, and of its weights that is lost."""

@@ -1,5 +1,6 @@
 """Visiting the classes a block at a time, so that `[N, V]` logits never exist."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -24,21 +25,34 @@ class BlockSize(NamedTuple):
 
     def width(self, size: Size, num_queries: Size) -> tf.Tensor:
         """The classes in a block, such that the last block of `size` has few to spare."""
-        widest = tf.clip_by_value(self.logits // tf.maximum(num_queries, 1), self.least, self.most)
-        count = (size - 1) // widest + 1
+        count = (size - 1) // self._widest(num_queries) + 1
         return tf.minimum(((size - 1) // (count * self.multiple) + 1) * self.multiple, size)
+
+    def fixed_for(self, num_queries: Size) -> "BlockSize":
+        """The blocks of this many queries, for any number of them."""
+        widest = self._widest(num_queries)
+        return self._replace(least=widest, most=widest)
+
+    def _widest(self, num_queries: Size) -> tf.Tensor:
+        return tf.clip_by_value(self.logits // tf.maximum(num_queries, 1), self.least, self.most)
 
 
 # It stays in the processor's cache, with enough classes to keep the matrix product efficient, and
 # few enough to copy cheaply.
 _IN_CACHE = BlockSize(logits=2**20, least=256, most=8192, multiple=1)
-# A compiled program wants few, large products, of sizes that suit a GPU's matrix units.
-_COMPILED = BlockSize(logits=2**24, least=1024, most=2**15, multiple=64)
+# With rows of this many numbers or more, the product outweighs the passes over its result, and
+# gains more from a block of up to four times the size than they lose.
+_WIDE_ROWS, _MOST_GROWTH = 128, 4
+# A GPU or a compiled program wants few, large products, of sizes that suit matrix units.
+_LARGE = BlockSize(logits=2**24, least=1024, most=2**15, multiple=64)
 
 
-def fastest_block_size(runtime: Runtime) -> BlockSize:
+def fastest_block_size(runtime: Runtime, hidden_size: int) -> BlockSize:
     """For a pass whose result does not depend on where the blocks end."""
-    return _COMPILED if runtime.compiled else _IN_CACHE
+    if runtime.prefers_large_ops:
+        return _LARGE
+    growth = min(max(hidden_size // _WIDE_ROWS, 1), _MOST_GROWTH)
+    return _IN_CACHE._replace(logits=_IN_CACHE.logits * growth, least=_IN_CACHE.least * growth)
 
 
 class Walk:
@@ -86,11 +100,26 @@ class Block:
         self.is_repeat = tf.range(self.width) < self.repeats
         self._dropped = self.is_repeat
         if span.dropped is not None:
-            self._dropped |= self._slice(span.dropped, -1)
-        self.rows = tf.cast(self._slice(span.rows, -2), walk.scorer.dtype)
-        self.keys = walk.scorer.keys(self.rows)
-        logits, self.logits_backward = self._score(self._slice(span.offsets, -1))
-        self.logits = self._fill_excluded(logits, -math.inf)
+            self._dropped |= self.part_of(span.dropped)
+        self._rows = tf.cast(self.part_of(span.rows, -2), walk.scorer.dtype)
+        self.keys = walk.scorer.keys(self._rows)
+
+    @functools.cached_property
+    def logits(self) -> tf.Tensor:
+        """Minus infinity where a class is dropped or excluded. Computed when first asked for."""
+        logits, self._logits_backward = self._score(self.part_of(self._walk.span.offsets))
+        return self._fill_excluded(logits, -math.inf)
+
+    def logits_backward(self, d_logits: tf.Tensor) -> tf.Tensor:
+        """The gradient of the products, from that of the `logits` that were computed."""
+        return self._logits_backward(d_logits)
+
+    def rows_backward(self, d_keys: tf.Tensor) -> tf.Tensor:
+        """The gradient of the span's rows, from that of `keys`."""
+        with tf.GradientTape() as tape:
+            tape.watch(self._rows)
+            keys = self._walk.scorer.keys(self._rows)
+        return tf.cast(tape.gradient(keys, self._rows, d_keys), self._walk.span.rows.dtype)
 
     @property
     def columns(self) -> tf.Tensor:
@@ -100,6 +129,10 @@ class Block:
     def ids_of(self, columns: tf.Tensor) -> tf.Tensor:
         """The ids in `[N, K]` columns of `logits`."""
         return self._walk.span.ids_of(self.start + columns)
+
+    def columns_of(self, ids: tf.Tensor) -> tf.Tensor:
+        """The columns of `logits` that `ids` have. Those of other classes are outside them."""
+        return self._walk.span.columns_of(ids) - self.start
 
     def zero_dropped(self, matrix: tf.Tensor) -> tf.Tensor:
         """A matrix like `logits`, with zero where they are dropped. For a span of all queries."""
@@ -124,7 +157,8 @@ class Block:
             matrix = exclusion.fill(matrix, self.start, self.width, value)
         return matrix
 
-    def _slice(self, values: tf.Tensor, axis: int) -> tf.Tensor:
+    def part_of(self, values: tf.Tensor, axis: int = -1) -> tf.Tensor:
+        """The block's part of `values`, which have the span's classes along `axis`."""
         starts, sizes = [0] * values.shape.rank, sizes_of(values)
         starts[axis], sizes[axis] = self.start, self.width
         return tf.slice(values, starts, sizes)

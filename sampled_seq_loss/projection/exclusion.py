@@ -39,7 +39,7 @@ class Exclusion:
     def fill(self, matrix: tf.Tensor, first: Size, width: Size, value: float) -> tf.Tensor:
         """`[N, width]` entries for the ids from `first` on, with `value` for the excluded ones."""
         fill = tf.constant(value, matrix.dtype)
-        if self.set_of_query is None or self.runtime.compiled:
+        if self.set_of_query is None or self.runtime.prefers_large_ops:
             return tf.where(self.mask(first, width), fill, matrix)
         # Few entries are excluded, so writing those alone beats a mask of all.
         inside = tf.where((self.ids >= first) & (self.ids < first + width))[:, 0]

@@ -4,6 +4,7 @@ import dataclasses
 
 import tensorflow as tf
 
+from sampled_seq_loss.base.indexing import starts_run
 from sampled_seq_loss.base.names import LOSS_NAMES, ArgumentNames
 from sampled_seq_loss.base.runtime import Runtime, current_runtime
 from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, ScalarLike, Similarity, TableLike
@@ -11,10 +12,10 @@ from sampled_seq_loss.batch.packing import Classes, pack
 from sampled_seq_loss.batch.padding import Padding
 from sampled_seq_loss.batch.states import read_states
 from sampled_seq_loss.batch.tokens import Tokens
-from sampled_seq_loss.projection.blocks import Walk, fastest_block_size
+from sampled_seq_loss.projection.blocks import BlockSize, Walk, fastest_block_size
 from sampled_seq_loss.projection.exclusion import TokenExclusion, read_exclusion
 from sampled_seq_loss.projection.logits import Scorer, read_scorer
-from sampled_seq_loss.projection.spans import Span
+from sampled_seq_loss.projection.spans import ListedSpan, Span
 from sampled_seq_loss.projection.table import Table, first_ids, read_table
 
 
@@ -55,10 +56,23 @@ class Projection:
             spans.append(Span(tf.convert_to_tensor(shard), offsets[own], first, flags))
         return spans
 
-    def walk(self, span: Span, queries: tf.Tensor) -> Walk:
-        """The tokens' pass over one of `spans`."""
+    def for_ranking(self) -> "Projection":
+        """Gives logits in the same order, but before the cap, which rounds large ones to ties."""
+        return dataclasses.replace(self, scorer=dataclasses.replace(self.scorer, soft_cap=None))
+
+    def listed(self, ids: tf.Tensor) -> ListedSpan:
+        """The classes among `ids`, each once. Their rows have a sparse gradient."""
+        with self.runtime.on_host():
+            ids = tf.sort(self.runtime.distinct(ids)[0])
+        rows, bias = self.table.read(ids, self.scorer.dtype)
+        offsets, is_copy = self.scorer.offsets(bias), ~starts_run(ids)
+        return ListedSpan(rows, offsets, dropped=is_copy, ids=ids, runtime=self.runtime)
+
+    def walk(self, span: Span, queries: tf.Tensor, block_size: BlockSize | None = None) -> Walk:
+        """The tokens' pass over a span."""
         exclusions = [] if self.exclusion is None else [self.exclusion]
-        return Walk(span, queries, self.scorer, exclusions, fastest_block_size(self.runtime))
+        block_size = block_size or fastest_block_size(self.runtime, self.table.hidden_size)
+        return Walk(span, queries, self.scorer, exclusions, block_size)
 
 
 def read_projection(

@@ -39,7 +39,11 @@ class LogSumExp(NamedTuple):
     def add(self, logits: tf.Tensor, peaks: tf.Tensor | None = None) -> "LogSumExp":
         """The sum with a further block."""
         before, terms = self.rescaled(logits, peaks)
-        return LogSumExp(before.peak, before.mass + tf.reduce_sum(terms, 1))
+        return before.plus(terms)
+
+    def plus(self, terms: tf.Tensor) -> "LogSumExp":
+        """The sum with `[N, C]` terms on its own scale."""
+        return LogSumExp(self.peak, self.mass + tf.reduce_sum(terms, 1))
 
     def result(self) -> tf.Tensor:
         """The `[N]` logs. That of a row without mass is finite, and very negative."""
@@ -51,4 +55,4 @@ def _highest(logits: tf.Tensor, at_least: float | tf.Tensor) -> tf.Tensor:
 
 
 def _terms(logits: tf.Tensor, peak: tf.Tensor) -> tf.Tensor:
-    return tf.exp(logits - peak[:, None])
+    return tf.exp(logits - tf.expand_dims(peak, 1))

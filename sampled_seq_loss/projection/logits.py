@@ -12,6 +12,7 @@ from typing import TypeAlias, get_args
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import as_scalar, is_number, one_of, require_number
+from sampled_seq_loss.base.devices import on_cpu
 from sampled_seq_loss.base.guards import fail_if, nan_where
 from sampled_seq_loss.base.runtime import Runtime
 from sampled_seq_loss.base.tensors import drop, type_of_sums
@@ -31,6 +32,12 @@ def _capped(logits: tf.Tensor, cap: float) -> tuple[tf.Tensor, TensorMap]:
     return cap * squashed, lambda upstream: upstream * (1 - tf.square(squashed))
 
 
+def _split(matrix: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """float32 numbers as the digits that TF32 keeps, and the rest."""
+    high = tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(matrix, tf.int32), -(2**13)), tf.float32)
+    return high, matrix - high
+
+
 @dataclasses.dataclass(frozen=True)
 class Scorer:
     """`logits(product(queries(hidden), keys(rows)), offsets(bias))`, and its gradient."""
@@ -41,6 +48,12 @@ class Scorer:
     dtype: tf.DType  # That of sums and logits, which is never half precision.
     product_dtype: tf.DType  # That in which matrices are multiplied.
     dropped_logit: float = -math.inf
+    splits_operands: bool = False  # See `without_tf32`.
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether `logits` applies no transform, so that its gradient passes through unchanged."""
+        return self.soft_cap is None
 
     def queries(self, hidden: tf.Tensor) -> tf.Tensor:
         """The hidden states' side of the product."""
@@ -95,24 +108,33 @@ class Scorer:
 
     def product(self, a: tf.Tensor, b: tf.Tensor, **transposes: bool) -> tf.Tensor:
         """A matrix product whose sums and result are never in half precision."""
-        if self.product_dtype == self.dtype:
+        if self.product_dtype != self.dtype:
+            return tf.matmul(self.operand(a), self.operand(b), output_type=self.dtype, **transposes)
+        if not self.splits_operands:
             return tf.matmul(a, b, **transposes)
-        return tf.matmul(self.operand(a), self.operand(b), output_type=self.dtype, **transposes)
+        (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
+        pairs = (a_low, b_high), (a_high, b_low), (a_high, b_high)
+        return tf.add_n([tf.matmul(x, y, **transposes) for x, y in pairs])
+
+    def spread_over(self, weights: tf.Tensor, vectors: tf.Tensor, **transposes: bool) -> tf.Tensor:
+        """`product` for weights that may be tiny, such as the gradient of other products."""
+        if self.product_dtype != tf.float16:
+            return self.product(weights, vectors, **transposes)
+        # A mean over many tokens and classes gives gradients below float16's range.
+        scale = tf.maximum(tf.reduce_max(tf.abs(weights)), 1e-30) / 2**14
+        return self.product(weights / scale, vectors, **transposes) * scale
 
     def backpropagate(
         self, d_products: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The gradients of queries `[..., M, H]` and keys `[..., S, H]`."""
-        scale = None
-        if self.product_dtype == tf.float16:
-            # A mean over many tokens and classes gives gradients below float16's range.
-            scale = tf.maximum(tf.reduce_max(tf.abs(d_products)), 1e-30) / 2**14
-            d_products /= scale
-        d_queries = self.product(d_products, keys)
-        d_keys = self.product(d_products, queries, transpose_a=True)
-        if scale is not None:
-            d_queries, d_keys = d_queries * scale, d_keys * scale
-        return d_queries, d_keys
+        d_queries = self.spread_over(d_products, keys)
+        return d_queries, self.spread_over(d_products, queries, transpose_a=True)
+
+    def without_tf32(self) -> "Scorer":
+        """The same, with products that keep float32's digits on a GPU, at three times the cost."""
+        rounds = tf.config.experimental.tensor_float_32_execution_enabled() and not on_cpu()
+        return dataclasses.replace(self, splits_operands=rounds and self.dtype == tf.float32)
 
     def _cooled(self, values: tf.Tensor) -> tf.Tensor:
         return values if self.temperature is None else values / self.temperature

@@ -28,6 +28,10 @@ class Span:
         """The ids in `[N, K]` columns, each for its query."""
         return columns + self.first
 
+    def columns_of(self, ids: tf.Tensor) -> tf.Tensor:
+        """The columns of `ids`. Those of other classes are outside the span."""
+        return ids - self.first
+
     def without_gradient(self) -> "Span":
         """The same span, for a loop that a tape must not reach."""
         rows, offsets = tf.stop_gradient(self.rows), tf.stop_gradient(self.offsets)
@@ -35,7 +39,7 @@ class Span:
 
     def in_columns(self, exclusion: Exclusion) -> Exclusion:
         """`exclusion` with columns in place of ids. Those of other classes are outside the span."""
-        return dataclasses.replace(exclusion, ids=exclusion.ids - self.first)
+        return dataclasses.replace(exclusion, ids=self.columns_of(exclusion.ids))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,6 +57,10 @@ class ListedSpan(Span):
         count = size_of(columns, 0)
         starts = self._lists_of(tf.range(count), count)[:, None] * self.size
         return tf.gather(tf.reshape(self.ids, [-1]), starts + columns)
+
+    def columns_of(self, ids: tf.Tensor) -> tf.Tensor:
+        """For one list that has all `ids`."""
+        return self.runtime.count_below(self.ids, ids)
 
     def in_columns(self, exclusion: Exclusion) -> Exclusion:
         lists = tf.range(tf.size(self.ids)) // self.size

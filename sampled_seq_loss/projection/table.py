@@ -49,6 +49,9 @@ class Table(Protocol):
     def with_dense_gradients(self) -> "Table":
         """The same table, whose `read` gives dense gradients."""
 
+    def in_tensors(self) -> "Table":
+        """The same table, read once, for a caller that needs both `shards` and `read`."""
+
 
 @dataclasses.dataclass(frozen=True)
 class StoredTable:
@@ -87,6 +90,10 @@ class StoredTable:
             return [with_dense_gradient(tf.convert_to_tensor(shard)) for shard in shards]
 
         return StoredTable(dense(self.shards), dense(self.bias_shards), self.runtime)
+
+    def in_tensors(self) -> "StoredTable":
+        rows, bias = ([*map(tf.convert_to_tensor, x)] for x in (self.shards, self.bias_shards))
+        return StoredTable(rows, bias, self.runtime)
 
     def _look_up(self, shards: list[Shard], ids: tf.Tensor) -> tf.Tensor:
         """Gathers from each shard on its own device, so that only the wanted rows travel."""

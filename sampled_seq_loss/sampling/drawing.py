@@ -12,6 +12,7 @@ from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.sampling.candidates import Candidates, merge_copies
 from sampled_seq_loss.sampling.groups import Groups, group
+from sampled_seq_loss.sampling.guided import GuidedSampler, refuse_options
 from sampled_seq_loss.sampling.likely import with_likely
 from sampled_seq_loss.sampling.request import Sampler, SampleRequest
 from sampled_seq_loss.sampling.samplers import LogUniformSampler
@@ -33,6 +34,8 @@ class Sampling:
         check_sampling(self.num_sampled, self.negatives, self.sampler)
         if self.sampler is not None and self.sampled_values is not None:
             raise ValueError("Pass either `sampler` or `sampled_values`. Received: both.")
+        if isinstance(self.sampler, GuidedSampler):
+            refuse_options({"`likely`": self.likely is not None})
 
 
 def draw(tokens: Tokens, projection: Projection, sampling: Sampling, training: Flag) -> Candidates:
@@ -40,7 +43,8 @@ def draw(tokens: Tokens, projection: Projection, sampling: Sampling, training: F
     size, vocab_size = int(sampling.num_sampled), projection.table.vocab_size
     if not size and sampling.likely is None:
         raise ValueError("Without `likely`, `num_sampled` must be 1 or more. Received: 0.")
-    groups = group(tokens, sampling.negatives)
+    with tokens.runtime.on_host():
+        groups = group(tokens, sampling.negatives)
     if sampling.sampled_values is not None:
         drawn = from_values(sampling.sampled_values, size, vocab_size, tokens, groups)
     elif size:
@@ -49,9 +53,10 @@ def draw(tokens: Tokens, projection: Projection, sampling: Sampling, training: F
         drawn = from_sampler(sampler, request, tokens, groups)
     else:
         drawn = empty_draw(tokens, groups)
-    if sampling.likely is not None:
-        drawn = with_likely(drawn, sampling.likely, vocab_size, tokens, groups)
-    return merge_copies(drawn, tokens, groups)
+    with tokens.runtime.on_host():
+        if sampling.likely is not None:
+            drawn = with_likely(drawn, sampling.likely, vocab_size, tokens, groups)
+        return merge_copies(drawn, tokens, groups)
 
 
 def check_sampling(num_sampled: int, negatives: Negatives, sampler: Sampler | None) -> None:
@@ -59,6 +64,10 @@ def check_sampling(num_sampled: int, negatives: Negatives, sampler: Sampler | No
     if not is_integer(num_sampled) or num_sampled:  # `draw` judges a zero.
         require_positive_int("num_sampled", num_sampled)
     one_of("negatives", negatives, get_args(Negatives))
+    if isinstance(sampler, GuidedSampler):
+        refuse_options(
+            {f"negatives={negatives!r}": negatives != "batch", "num_sampled=0": not num_sampled}
+        )
     if sampler is not None and (isinstance(sampler, type) or not _takes_one_argument(sampler)):
         raise TypeError(
             "`sampler` must be a sampler object such as UniformSampler(), or a function of a "

@@ -8,6 +8,7 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import require_number
+from sampled_seq_loss.base.devices import current_device
 from sampled_seq_loss.base.keras_objects import serializable
 from sampled_seq_loss.base.runtime import current_runtime
 from sampled_seq_loss.base.types import Config
@@ -23,21 +24,25 @@ from sampled_seq_loss.sampling.request import Draw, SampleRequest, jitter
 
 _Sampler = TypeVar("_Sampler", bound="StaticSampler")
 _TopMasses: TypeAlias = tuple[Floats | tf.Tensor, Floats | tf.Tensor]
+# Of the largest, which is 1. Shared among any number of classes, it is still a positive float32.
+_LEAST_MASS = 1e-28
 
 
 class Constants:
-    """Arrays that become tensors once, so that neither a call nor a trace copies V numbers."""
+    """Arrays that become tensors once on each device, so that no call or trace copies V numbers."""
 
     def __init__(self, **arrays: npt.ArrayLike) -> None:
         self._arrays = arrays
-        self._tensors: dict[str, tf.Tensor] = {}
+        self._tensors: dict[tuple[str, str], tf.Tensor] = {}
 
     def __getitem__(self, name: str) -> tf.Tensor:
+        device = current_device()
         with tf.init_scope():
             if tf.executing_eagerly():
-                if name not in self._tensors:
-                    self._tensors[name] = tf.constant(self._arrays[name])
-                return self._tensors[name]
+                if (name, device) not in self._tensors:
+                    with tf.device(device):  # A constant alone would stay on the host.
+                        self._tensors[name, device] = tf.identity(self._arrays[name])
+                return self._tensors[name, device]
         return tf.constant(self._arrays[name])
 
 
@@ -199,7 +204,8 @@ class UnigramSampler(SortedSampler):
                 "`counts ** power` must span less than 38 orders of magnitude. Received: counts "
                 f"from {frequencies.min()} to {frequencies.max()} with power={power}."
             )
-        ids = np.argsort(-masses, kind="stable").astype(np.int32)
+        masses = np.maximum(masses, _LEAST_MASS)
+        ids = np.argsort(-masses, kind="stable")  # int64, as int32 always stays on the host.
         self._constants = Constants(ids=ids, masses=masses, tails=np.cumsum(masses[ids[::-1]]))
 
     def get_config(self) -> Config:

@@ -9,13 +9,16 @@ import tensorflow as tf
 from sampled_seq_loss.base.checks import as_tensor, as_whole_numbers
 from sampled_seq_loss.base.guards import fail_if, require_size
 from sampled_seq_loss.base.tensors import EMPTY, size_of
-from sampled_seq_loss.base.types import RaggedLike, Size
+from sampled_seq_loss.base.types import Flag, RaggedLike, Size
 from sampled_seq_loss.batch.padding import is_ignored
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.sampling.groups import AXES, Groups
 from sampled_seq_loss.sampling.request import Draw, Sampler, SampleRequest
+from sampled_seq_loss.sampling.samplers import LogUniformSampler, UniformSampler, UnigramSampler
 
 _PARTS = ("ids", "true_expected_count", "sampled_expected_count")
+# Not their subclasses, which may answer anything.
+_VALID_BY_DESIGN = (LogUniformSampler, UniformSampler, UnigramSampler)
 
 
 class ValidDraw(NamedTuple):
@@ -24,13 +27,19 @@ class ValidDraw(NamedTuple):
     ids: tf.Tensor  # [G, S], int32; some may be EMPTY
     label_counts: tf.Tensor  # [L]
     counts: tf.Tensor  # [G, S]
-    bad: tf.Tensor  # [N], the tokens whose draw was invalid
+    bad: Flag  # [N], the tokens whose draw was invalid
+    is_full: bool = False  # Whether it is known that no id is EMPTY.
 
 
 def from_sampler(
     sampler: Sampler, request: SampleRequest, tokens: Tokens, groups: Groups
 ) -> ValidDraw:
     """Calls `sampler` and checks its answer."""
+    if type(sampler) in _VALID_BY_DESIGN:
+        with tokens.runtime.on_host():
+            ids, *in_float64 = sampler(request)
+            label_counts, counts = (tf.cast(x, tokens.hidden.dtype) for x in in_float64)
+        return ValidDraw(ids, label_counts, counts, bad=False, is_full=True)
     source = "the result of `sampler`"
     ids_shape = [groups.count, request.num_sampled]
     shapes = [ids_shape, [size_of(tokens.labels, 0)], ids_shape]
@@ -73,7 +82,7 @@ def empty_draw(tokens: Tokens, groups: Groups) -> ValidDraw:
     """A draw of one empty place, which corrects no label."""
     ids, dtype = tf.fill([groups.count, 1], EMPTY), tokens.hidden.dtype
     label_counts, counts = (tf.ones_like(x, dtype) for x in (tokens.labels, ids))
-    return ValidDraw(ids, label_counts, counts, tf.zeros_like(tokens.real))
+    return ValidDraw(ids, label_counts, counts, bad=False)
 
 
 def _read_draw(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import is_integer
+from sampled_seq_loss.base.devices import on_cpu
 from sampled_seq_loss.base.tensors import EMPTY, size_of, sizes_of
 from sampled_seq_loss.base.types import RaggedLike, Size, Structure
 from sampled_seq_loss.batch.id_sets import IdSets, as_rows, read_id_sets
@@ -14,8 +15,9 @@ from sampled_seq_loss.projection.exclusion import Exclusion
 from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.projection.spans import ListedSpan, Span
 
-# The same under XLA, so that a seed draws the same there.
+# For a CPU. A draw uses it everywhere, so that a seed draws the same.
 _BLOCK = BlockSize(logits=2**21, least=1024, most=2**16, multiple=64)
+_GPU_BLOCK = _BLOCK._replace(logits=2**25, most=2**20)
 # The best k so far are sorted again with each block, so a block should have many times k classes,
 # as long as it stays below this many logits.
 _CLASSES_PER_PICK, _MOST_LOGITS = 32, 2**26
@@ -59,12 +61,12 @@ class Choices:
         hidden: tf.Tensor,
         visit: Callable[[Block, Structure], Structure],
         sums: Structure,
-        k: int = 1,
+        k: int | None = None,
     ) -> Structure:
-        """The last of `sums = visit(block, sums)`, over blocks that suit picking `k` classes."""
+        """The last of `sums = visit(block, sums)`, in blocks that suit the best `k`, or a draw."""
         scorer, flat_shape = self.projection.scorer, [count_queries(hidden), size_of(hidden, 2)]
         queries = tf.stop_gradient(scorer.queries(tf.reshape(hidden, flat_shape)))
-        block_size = _block_size(k, flat_shape[0])
+        block_size = _BLOCK if k is None else _block_size_for_best(k, flat_shape[0])
         for span in self.spans:
             sums = Walk(span, queries, scorer, self.exclusions, block_size).fold(visit, sums)
         return sums
@@ -75,9 +77,9 @@ def is_many(k: int) -> bool:
     return k > _BLOCK.least // 2
 
 
-def _block_size(k: int, num_queries: Size) -> BlockSize:
+def _block_size_for_best(k: int, num_queries: Size) -> BlockSize:
     if not is_many(k):
-        return _BLOCK
+        return _BLOCK if on_cpu() else _GPU_BLOCK
     affordable = tf.maximum(_MOST_LOGITS // tf.maximum(num_queries, 1), k)
     width = tf.minimum(affordable, min(k * _CLASSES_PER_PICK, tf.int32.max))
     return _BLOCK._replace(least=width, most=width)

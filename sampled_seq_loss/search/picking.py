@@ -12,7 +12,11 @@ from sampled_seq_loss.base.seeds import other_seed, uniform
 from sampled_seq_loss.base.tensors import EMPTY
 from sampled_seq_loss.projection.blocks import Block
 from sampled_seq_loss.projection.log_sum_exp import LogSumExp
-from sampled_seq_loss.search.choices import Choices, count_queries, is_many
+from sampled_seq_loss.search.choices import (
+    Choices,
+    count_queries,
+    is_many,
+)
 
 # Selection is slow for each number, and a maximum fast. So it looks into the best chunks only.
 _CHUNK = 32
@@ -75,7 +79,7 @@ def _contenders(
     whole = tf.pad(logits, [[0, 0], [0, count * _CHUNK - width]], constant_values=-math.inf)
     chunks = tf.reshape(whole, [size, count, _CHUNK])
     peaks, wanted = tf.reduce_max(chunks, 2), tf.minimum(k, count)
-    if not runtime.compiled:
+    if not runtime.prefers_large_ops:
         promising = tf.reduce_sum(tf.cast(peaks > to_beat, tf.int32), 1)
         wanted = tf.clip_by_value(tf.reduce_max(promising), 1, wanted)
     chosen = tf.sort(tf.math.top_k(peaks, wanted).indices)  # Ascending, for the order of ties.

@@ -1,5 +1,6 @@
 """Where each label stands among all classes."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -79,7 +80,8 @@ def label_ranks(
     layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
     padding = Padding(weights, lengths, ignore_class, max_tokens)
     tokens, projection = pack_inputs(labels, hidden, layer, padding, exclude, several=False)
-    ahead, has_nan = _count_ahead(tokens, projection)
+    projection = dataclasses.replace(projection, scorer=projection.scorer.without_tf32())
+    ahead, has_nan = _count_ahead(tokens, projection.for_ranking())
     bad = tokens.fail_if(
         has_nan,
         "`hidden`, `embeddings` and `bias` must give logits that can be ranked. Received: a NaN "

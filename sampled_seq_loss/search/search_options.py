@@ -84,11 +84,15 @@ def read_end_ids(end_id: int | Sequence[int] | None, vocab_size: int) -> tuple[i
     """The distinct end ids. In a list, -1 is filling."""
     if end_id is None:
         return ()
-    if not isinstance(end_id, list | tuple | np.ndarray):
+    if is_number(end_id):
         return (require_int("end_id", end_id, 0, vocab_size - 1),)
+    if not isinstance(end_id, Sequence | np.ndarray):
+        raise ValueError(f"`end_id` must be an int or a list of ints. Received: {end_id!r}.")
+    if (count := end_id.size if isinstance(end_id, np.ndarray) else len(end_id)) > _MAX_END_IDS:
+        raise ValueError(f"`end_id` must list at most {_MAX_END_IDS} ids. Received: {count}.")
+    if np.ndim(end_id) > 1:
+        raise ValueError(f"`end_id` must be one list for all rows. Received: {end_id!r}.")
     ids = {require_int("end_id", x, EMPTY, vocab_size - 1) for x in np.ravel(end_id).tolist()}
-    if len(ids) > _MAX_END_IDS:
-        raise ValueError(f"`end_id` must list at most {_MAX_END_IDS} ids. Received: {len(ids)}.")
     return tuple(sorted(ids - {EMPTY}))
 
 

@@ -86,13 +86,17 @@ def top_k(
     if shortlist is not None and not states.one_step:
         _check_one_list_for_all_steps(shortlist)
     grid, lengths = to_grid(states.sequences)
-    choices = read_choices(projection, grid, Restriction(exclude, shortlist, num_frequent))
+    restriction = Restriction(exclude, shortlist, num_frequent)
+    choices = read_choices(projection.for_ranking(), grid, restriction)
     picks = best(choices, grid, int(k), with_total=False)
+    logits, _ = projection.scorer.logits(
+        picks.logits, tf.zeros_like(picks.logits), dropped=tf.equal(picks.ids, EMPTY)
+    )
 
     shape = [size_of(grid, 0), size_of(grid, 1), int(k)]
     bad = tf.reshape(tf.math.is_nan(picks.total.result()), [*shape[:2], 1])
     bad |= choices.bad[:, None, None]
-    values = nan_where(tf.reshape(picks.logits, shape), bad)
+    values = nan_where(tf.reshape(logits, shape), bad)
     results = values, tf.where(bad, EMPTY, tf.reshape(picks.ids, shape))
     if is_ragged(states.values):
         return TopK(*(tf.RaggedTensor.from_tensor(x, lengths) for x in results))

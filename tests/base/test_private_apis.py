@@ -92,7 +92,7 @@ def test_keras_still_calls_the_hooks_that_row_adam_replaces(name, monkeypatch):
         return hook(*args)
 
     monkeypatch.setattr(private_apis.OptimizerHooks, name, counted)
-    ssl.RowAdam().apply([tf.ones([2])], [tf.Variable([1.0, 2.0])])
+    ssl.RowAdam(use_ema=True).apply([tf.ones([2])], [keras.Variable([1.0, 2.0])])
     assert calls == [name]
 
 
@@ -134,10 +134,11 @@ def test_pass_masks_on():
 
 def test_observing_calls_ends_with_its_block():
     layer, seen = keras.layers.ReLU(), []
-    with private_apis.observing_calls([layer], lambda *pair: seen.append(pair)):
+    with private_apis.observing_calls([layer], lambda *call: seen.append(call)):
         layer(tf.constant([-1.0, 2.0]))
     layer(tf.constant([3.0]))
-    assert [(who, result.numpy().tolist()) for who, result in seen] == [(layer, [0, 2])]
+    found = [(who, x.numpy().tolist(), y.numpy().tolist()) for who, x, y in seen]
+    assert found == [(layer, [-1, 2], [0, 2])]
 
 
 def test_in_update():
@@ -145,3 +146,12 @@ def test_in_update():
         variable, seen = tf.Variable(0.0), []
         mirrored().extended.update(variable, lambda _: seen.append(private_apis.in_update()))
         assert seen == [True, True] and not private_apis.in_update()
+
+
+def test_is_recorded():
+    followed, other = tf.constant(1.0), tf.constant(2.0)
+    with tf.GradientTape() as tape:
+        tape.watch(followed)
+        assert private_apis.is_recorded([other, followed * 2])
+        assert not private_apis.is_recorded([other, tf.stop_gradient(followed)])
+    assert not private_apis.is_recorded([followed])

@@ -101,3 +101,54 @@ def test_a_guard_that_a_subclass_hides_in_a_branch():
     model.optimizer.build(model.trainable_variables)
     with raises_and_keeps(model, "compile the model with jit_compile=False"):
         model.train_on_batch(X, BAD_Y)
+
+
+def test_a_bad_label_of_a_loss_that_the_body_adds():
+    class Tagger(keras.layers.Layer):
+        def build(self, shape):
+            self.embed, self.table = keras.layers.Embedding(V + 1, H), self.add_weight((V, H))
+            self.embed.build(shape)
+
+        def call(self, ids):
+            hidden = self.embed(ids)
+            if isinstance(hidden, tf.Tensor):
+                self.add_loss(ssl.full_softmax_loss(ids, hidden, self.table))
+            return hidden
+
+    model = ssl.SequenceModel(Tagger(), ssl.SampledSoftmax(V, 8))
+    model.compile(ssl.RowAdam(0.1), jit_compile=True)
+    model.train_on_batch(Y, Y)
+    with raises_and_keeps(model, f"`labels` must be .* Received: {V} at row 2, step 1"):
+        model.train_on_batch(BAD_Y, Y)
+
+
+def test_an_input_id_past_the_end_of_an_embedding():
+    model = make_model()
+    model.compile(ssl.RowAdam(0.1), jit_compile=True)
+    model.train_on_batch(X, Y)
+    with raises_and_keeps(model, rf"looks up must be in \[0, {V}\). Received: {V}\."):
+        model.train_on_batch(BAD_Y, Y)
+
+
+def test_without_xla_no_part_of_the_update_runs():
+    model = make_model()
+    model.compile(keras.optimizers.AdamW(0.1, weight_decay=0.5), jit_compile=False)
+    model.train_on_batch(X, Y)
+    with raises_and_keeps(model, BAD_LABEL):
+        model.train_on_batch(X, BAD_Y)
+
+
+def test_an_error_leaves_no_findings_for_a_later_step():
+    body = keras.Sequential([keras.Input([None, H]), keras.layers.Dense(H)])
+    model = ssl.SequenceModel(body, ssl.SampledSoftmax(V, 8), check_finite=True)
+    model.compile("sgd", jit_compile=True, steps_per_execution=2)
+    good = np.ones([*X.shape, H], np.float32)
+
+    def fit(inputs, labels):
+        batches = tf.data.Dataset.from_tensor_slices((np.stack(inputs), np.stack(labels)))
+        model.fit(batches, shuffle=False, verbose=0)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match=BAD_LABEL):
+        fit([good * np.nan, good], [Y, BAD_Y])
+    fit([good, good], [Y, Y])
+    assert int(model.optimizer.iterations) == 2

@@ -149,3 +149,16 @@ def test_a_failing_metric_is_named():
     model.compile(metrics=[wants_time])
     with pytest.raises(ValueError, match=r"metric 'wants_time' must take .* \[N\] ids"):
         model.evaluate(*make_data(), verbose=0)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_scalar_metric_may_mask_every_token_of_a_batch(jit_compile):
+    def mean_logit_of_sevens(labels, logits):
+        chosen = tf.cast(labels == 7, logits.dtype)
+        return tf.reduce_sum(logits[..., 3] * chosen) / tf.reduce_sum(chosen)
+
+    model, (x, _) = make_model(), make_data()
+    y = np.where(np.arange(20).reshape(4, 5) < 2, 7, 8)
+    model.compile(metrics=[mean_logit_of_sevens], jit_compile=jit_compile)
+    expected = numpy_logits(model, x)[0, :2, 3].mean()
+    assert model.evaluate(x, y, batch_size=2, verbose=0)[1] == pytest.approx(expected, 1e-5)

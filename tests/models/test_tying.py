@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from tests.small_models import H, V, make_data
+from tests.small_models import H, V, make_data, make_model
 from tests.support import assert_all_close
 
 X, Y = make_data()
@@ -92,7 +92,46 @@ class Doubled(Reversible):
         return super().call(inputs, reverse) * 2
 
 
-@pytest.mark.parametrize(("kind", "count"), [(Scaled, 0), (WithFeatures, 1), (Doubled, 1)])
+class Capped(Reversible):
+    def call(self, inputs, reverse=False):
+        result = super().call(inputs, reverse)
+        return 30 * tf.tanh(result / 30) if reverse else result
+
+
+class WithWeights(Reversible):
+    """Its further weights start at zero."""
+
+    def build(self, shape=None):
+        super().build(shape)
+        self.extra = self.add_weight((V, H), "zeros")
+
+
+class WithBias(WithWeights):
+    def call(self, inputs, reverse=False):
+        return super().call(inputs, reverse) + (self.extra[:, 0] if reverse else 0)
+
+
+class WithCategories(keras.layers.Embedding):
+    def build(self, shape=None):
+        super().build(shape)
+        self.extra = self.add_weight((V, H), "zeros")
+
+    def call(self, ids):
+        return super().call(ids) + tf.gather(self.extra, ids % 5)
+
+
+class WithPositions(WithCategories):
+    def call(self, ids):
+        return keras.layers.Embedding.call(self, ids) + self.extra[: tf.shape(ids)[1]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "count"),
+    [
+        *((kind, 0) for kind in (Scaled, WithWeights, WithPositions)),
+        *((kind, 1) for kind in (WithFeatures, Doubled, Capped, WithBias, WithCategories)),
+    ],
+)
 def test_a_subclass_that_changes_the_logits_gets_a_warning(kind, count):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -135,3 +174,27 @@ def test_from_dense_keeps_what_is_frozen():
     dense.trainable = False
     assert trainable(dense) == [] and trainable(dense, trainable=True) == ["embeddings", "bias"]
     assert not ssl.SampledSoftmax.from_dense(dense).to_dense().trainable
+
+
+def test_a_variable_that_is_frozen_alone_stays_so_in_a_file_and_in_a_dense_layer(tmp_path):
+    model = make_model()
+    model.head.embeddings.trainable = False
+    model.save(tmp_path / "model.keras")
+    head = keras.saving.load_model(tmp_path / "model.keras").head
+    for layer in (head, head.to_dense()):
+        assert [x.name for x in layer.trainable_weights] == ["bias"]
+
+
+def test_to_dense_takes_the_rules_of_a_tied_embedding():
+    embed = keras.layers.Embedding(V, H, embeddings_regularizer="l2")
+    head = tied_model(embed).head
+    assert_all_close(head.to_dense().losses, embed.losses, 1e-6)
+    embed.trainable = False
+    assert head.to_dense().trainable_weights == []
+
+
+def test_to_dense_leaves_off_a_rule_that_would_act_on_other_numbers():
+    head = ssl.SampledSoftmax(V, temperature=0.1, embeddings_constraint="unit_norm")
+    head.build((None, H))
+    with pytest.warns(UserWarning, match="the layer has no kernel_constraint"):
+        assert head.to_dense().kernel_constraint is None

@@ -56,3 +56,15 @@ def test_a_resumed_run_rounds_as_the_unbroken_one():
     second.set_weights([x.numpy() for x in first.variables])
     tables[1].assign(tables[0])
     np.testing.assert_array_equal(train(tables[1], second, 10), train(tables[0], first, 10))
+
+
+@pytest.mark.parametrize("dtype", [tf.bfloat16, tf.float32], ids=lambda x: x.name)
+def test_the_moving_average_follows_the_weights(dtype):
+    table = keras.Variable(np.ones([64, 16]), dtype=dtype.name)
+    optimizer = ssl.RowAdam(1e-3, use_ema=True, ema_momentum=0.99)
+    train(table, optimizer, 150)
+    optimizer.finalize_variable_values([table])
+    average = 0.999
+    for step in range(2, 151):
+        average = 0.99 * average + 0.01 * (1 - step * 1e-3)
+    assert table.numpy().astype(np.float64).mean() == pytest.approx(average, abs=0.003)

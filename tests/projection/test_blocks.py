@@ -21,7 +21,7 @@ EXCLUSIONS = {
 
 @pytest.fixture(autouse=True)
 def blocks_of_four(monkeypatch):
-    for name in ("_IN_CACHE", "_COMPILED"):
+    for name in ("_IN_CACHE", "_LARGE"):
         monkeypatch.setattr(blocks, name, blocks.BlockSize(logits=1, least=4, most=4, multiple=1))
 
 

@@ -21,7 +21,7 @@ EXCLUDE, SHORTLIST = RNG.integers(-1, V, [2, 3, 150])
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     size = blocks.BlockSize(logits=1, least=70, most=70, multiple=1)
-    for module, name in (choices, "_BLOCK"), (blocks, "_IN_CACHE"), (blocks, "_COMPILED"):
+    for module, name in (choices, "_BLOCK"), (blocks, "_IN_CACHE"), (blocks, "_LARGE"):
         monkeypatch.setattr(module, name, size)
     monkeypatch.setattr(choices, "_CLASSES_PER_PICK", 1)
 
@@ -135,3 +135,12 @@ def test_a_collapsed_table_ranks_by_id(similarity):
 def test_errors(options, message):
     with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=message):
         ssl.top_k(HIDDEN, TABLE, **options)
+
+
+def test_a_cap_that_saturates_changes_no_order():
+    hidden, table = [[1.0]], [[20.0], [40.0], [30.0], [0.5]]
+    values, ids = ssl.top_k(hidden, table, k=4, soft_cap=1.0, exclude=[0])
+    assert ids.numpy().tolist() == [[1, 2, 3, -1]]
+    np.testing.assert_allclose(values, [[1, 1, np.tanh(0.5), -np.inf]], 1e-6)
+    ranks = ssl.label_ranks([0, 1, 2, 3], hidden * 4, table, soft_cap=1.0)
+    assert ranks.numpy().tolist() == [3, 1, 2, 4]

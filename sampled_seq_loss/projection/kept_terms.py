@@ -1,0 +1,115 @@
+"""All gradients in three products, as for dense logits, in a bounded amount of memory.
+
+A chunk of tokens goes forward, keeps its terms of Z, and goes backward at once. That is before the
+gradient of the losses is known, so the caller guesses it up to a factor.
+"""
+
+import dataclasses
+
+import tensorflow as tf
+
+from sampled_seq_loss.base.tensors import size_of
+from sampled_seq_loss.projection.blocks import Block, Walk, fastest_block_size
+from sampled_seq_loss.projection.collectors import Accumulator, Collected, Collector
+from sampled_seq_loss.projection.inputs import Projection
+from sampled_seq_loss.projection.softmax import Gradients, Needs, Softmax, Terms
+from sampled_seq_loss.projection.spans import Span
+
+_KEPT_BYTES = 250 * 2**20
+# Each chunk adds into the whole gradient of the table, and each term is stored and read. With
+# fewer tokens in a chunk, or narrower rows, computing the logits again is faster.
+_LEAST_TOKENS, _LEAST_HIDDEN_SIZE = 256, 128
+
+_Kept = tuple[tf.TensorArray, tf.TensorArray]  # Each block's terms, and their peaks.
+
+
+def keeping_pays(projection: Projection) -> bool:
+    """Whether this way is possible and faster. On a GPU, products are cheap beside memory."""
+    return (
+        projection.table.dtype == projection.scorer.dtype  # Half precision would lose sums.
+        and projection.scorer.is_linear
+        and projection.table.hidden_size >= _LEAST_HIDDEN_SIZE
+        and _most_tokens(projection) >= _LEAST_TOKENS
+        and not projection.runtime.prefers_large_ops
+    )
+
+
+def forward_and_backward(
+    softmax: Softmax, span: Span, d_losses: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor, Gradients]:
+    """The `[N]` losses, the `[N]` logs of Z, and the gradients for `d_losses`."""
+    projection, num_tokens = softmax.projection, size_of(softmax.queries, 0)
+    count = tf.maximum(num_tokens - 1, 0) // _most_tokens(projection) + 1
+    size = (num_tokens + count - 1) // count
+    # All chunks have the same blocks, so that their gradients line up.
+    fastest = fastest_block_size(projection.runtime, projection.table.hidden_size)
+    block_size = fastest.fixed_for(size)
+
+    def walk_of(part: Softmax) -> Walk:
+        return part.projection.walk(span, part.queries, block_size)
+
+    def add_chunk(
+        index: tf.Tensor, by_token: list[tf.TensorArray], by_class: tuple[Collected, Collected]
+    ) -> tuple[tf.Tensor, list[tf.TensorArray], tuple[Collected, Collected]]:
+        start, stop = (tf.minimum(x * size, num_tokens) for x in (index, index + 1))
+        part = _of_tokens(softmax, start, stop)
+        *results, (d_queries, d_rows, d_offsets) = _run_chunk(
+            part, walk_of(part), d_losses[start:stop], Accumulator(index > 0), by_class
+        )
+        pairs = zip(by_token, (*results, d_queries), strict=True)
+        with tf.control_dependencies([d_queries]):  # One chunk's terms at a time.
+            return index + 1, [array.write(index, x) for array, x in pairs], (d_rows, d_offsets)
+
+    collector, likes = Collector(), (span.rows, span.offsets)
+    by_token = [
+        tf.TensorArray(d_losses.dtype, count, infer_shape=False, element_shape=[None, *rest])
+        for rest in ([], [], [projection.table.hidden_size])
+    ]
+    by_class = tuple(collector.blank(like, walk_of(softmax)) for like in likes)
+    start = tf.constant(0), by_token, by_class
+    _, by_token, by_class = tf.while_loop(
+        lambda index, *_: index < count, add_chunk, start, parallel_iterations=1
+    )
+    results = [*(array.concat() for array in by_token), *map(collector.whole, by_class, likes)]
+    losses, log_total, *gradients = map(tf.stop_gradient, results)  # See `opaque_gradient`.
+    return losses, log_total, Gradients(*gradients)
+
+
+def _most_tokens(projection: Projection) -> int:
+    return _KEPT_BYTES // (projection.table.vocab_size * projection.scorer.dtype.size)
+
+
+def _of_tokens(softmax: Softmax, start: tf.Tensor, stop: tf.Tensor) -> Softmax:
+    projection, exclusion = softmax.projection, softmax.projection.exclusion
+    if exclusion is not None and exclusion.set_of_query is not None:
+        exclusion = dataclasses.replace(exclusion, set_of_query=exclusion.set_of_query[start:stop])
+        projection = dataclasses.replace(projection, exclusion=exclusion)
+    return Softmax(softmax.queries[start:stop], softmax.targets.of_tokens(start, stop), projection)
+
+
+def _run_chunk(
+    softmax: Softmax,
+    walk: Walk,
+    d_losses: tf.Tensor,
+    collector: Collector,
+    collected: tuple[Collected, Collected],
+) -> tuple[tf.Tensor, tf.Tensor, Gradients]:
+    def keep(block: Block, terms: Terms, kept: _Kept) -> _Kept:
+        return kept[0].write(block.index, terms.values), kept[1].write(
+            block.index, terms.after.peak
+        )
+
+    room = tuple(
+        tf.TensorArray(d_losses.dtype, walk.count, infer_shape=False, element_shape=[None] * rank)
+        for rank in (2, 1)
+    )
+    sums, (values, peaks) = softmax.forward(walk, softmax.no_sums(), keep, room)
+    log_total = sums.total.result()
+    slopes = softmax.targets.slopes(log_total, d_losses)
+
+    def d_products(block: Block) -> tf.Tensor:
+        scales = tf.exp(peaks.read(block.index) - log_total) * slopes.log_total
+        return softmax.with_targets(block, values.read(block.index) * scales[:, None], slopes)
+
+    gradients = softmax.backpropagate(walk, d_products, collector, collected, Needs())
+    return softmax.targets.losses(sums), log_total, gradients

@@ -1,0 +1,178 @@
+"""The passes of an exact softmax over a span: its sums forward, and its gradients backward."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import tensorflow as tf
+
+from sampled_seq_loss.base.tensors import size_of
+from sampled_seq_loss.base.types import Flag, Structure
+from sampled_seq_loss.projection.blocks import Block, Walk
+from sampled_seq_loss.projection.collectors import Collected, Collector, collector_for
+from sampled_seq_loss.projection.inputs import Projection
+from sampled_seq_loss.projection.log_sum_exp import LogSumExp
+from sampled_seq_loss.projection.spans import Span
+from sampled_seq_loss.projection.targets import Slopes, Sums, Targets
+
+
+class Terms(NamedTuple):
+    """A block's part of Z."""
+
+    values: tf.Tensor  # [N, width], `exp(logit - after.peak)`
+    before: LogSumExp
+    after: LogSumExp
+
+
+# Carries a state of its own along a forward pass, and so shares the pass's logits.
+Rider: TypeAlias = Callable[[Block, Terms, Structure], Structure]
+
+
+class Gradients(NamedTuple):
+    """Those of the queries and of one span. A part that is not needed is None."""
+
+    queries: tf.Tensor | None
+    rows: Collected | None
+    offsets: Collected | None
+
+
+class Needs(NamedTuple):
+    """Which of the `Gradients` to compute."""
+
+    queries: bool = True
+    rows: bool = True
+    offsets: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Softmax:
+    """N queries and their targets. No tape may follow the queries, nor any span that is walked."""
+
+    queries: tf.Tensor
+    targets: Targets
+    projection: Projection
+    wanted: Flag = True  # If false, no block is computed and the results mean nothing.
+
+    def walk(self, span: Span) -> Walk:
+        """The pass over `span`."""
+        # XLA would cast the queries for each block.
+        return self.projection.walk(span, self.projection.scorer.operand(self.queries))
+
+    def no_sums(self) -> Sums:
+        """The sums before the first span."""
+        total = LogSumExp.empty(size_of(self.queries, 0), self.projection.scorer.dtype)
+        return Sums(total, tf.zeros_like(self.targets.shares), total.mass)
+
+    def forward(
+        self, walk: Walk, sums: Sums, rider: Rider[Structure], state: Structure
+    ) -> tuple[Sums, Structure]:
+        """The sums with those of a further span, and the rider's last state."""
+
+        def add_block(block: Block, so_far: tuple[Sums, Structure]) -> tuple[Sums, Structure]:
+            (total, label_logits, logit_sums), state = so_far
+            label_logits += self.at_labels(block, block.logits)
+            if self.targets.spread is not None:
+                logit_sums += tf.reduce_sum(block.zero_dropped(block.logits), 1)
+            # Here and below, waiting for a matrix's other readers lets the next op overwrite it.
+            with tf.control_dependencies([label_logits, logit_sums]):
+                scaled, values = total.rescaled(block.logits)
+            after = scaled.plus(values)
+            with tf.control_dependencies([after.mass]):
+                state = rider(block, Terms(values, total, after), state)
+            return Sums(after, label_logits, logit_sums), state
+
+        results = walk.fold(add_block, (sums, state), self.wanted)
+        # See `opaque_gradient`.
+        return tf.nest.map_structure(_without_gradient, results)
+
+    def backward(
+        self,
+        walk: Walk,
+        log_total: tf.Tensor,
+        d_losses: tf.Tensor,
+        needs: Needs,
+        factors: tf.Tensor | None = None,
+    ) -> Gradients:
+        """The gradients, from logits that it computes again. `factors`: see `with_targets`."""
+        slopes = self.targets.slopes(log_total, d_losses)
+
+        def d_products(block: Block) -> tf.Tensor:
+            d_logits = tf.exp(block.logits - log_total[:, None]) * slopes.log_total[:, None]
+            return block.logits_backward(self.with_targets(block, d_logits, slopes, factors))
+
+        collector, span = collector_for(self.projection.runtime), walk.span
+        blanks = collector.blank(span.rows, walk), collector.blank(span.offsets, walk)
+        d_queries, *by_class = self.backpropagate(walk, d_products, collector, blanks, needs)
+        d_rows, d_offsets = (
+            None if part is None else collector.whole(part, like)
+            for part, like in zip(by_class, (span.rows, span.offsets), strict=True)
+        )
+        return Gradients(d_queries, d_rows, d_offsets)
+
+    def with_targets(
+        self, block: Block, d_logits: tf.Tensor, slopes: Slopes, factors: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """The gradient of a block's logits, given its part through Z.
+
+        `factors` has one for each class of the span. It scales all but the labels' own part.
+        """
+        if slopes.logit_sums is not None:
+            d_logits = block.zero_dropped(d_logits + slopes.logit_sums[:, None])
+        if factors is not None:
+            d_logits *= block.part_of(factors)
+        return self.add_at_labels(block, d_logits, slopes.label_logits)
+
+    def backpropagate(
+        self,
+        walk: Walk,
+        d_products_of: Callable[[Block], tf.Tensor],
+        collector: Collector,
+        collected: tuple[Collected, Collected],
+        needs: Needs,
+    ) -> Gradients:
+        """Multiplies out the gradient of each block's products. `collected` gets the span's."""
+        scorer, runtime = walk.scorer, self.projection.runtime
+
+        def add_block(block: Block, sums: list[Collected]) -> list[Collected]:
+            (d_queries, d_rows, d_offsets), d_products = sums, d_products_of(block)
+            if needs.queries:
+                d_queries += scorer.spread_over(d_products, block.keys)
+            if needs.rows:
+                d_keys = scorer.spread_over(d_products, walk.queries, transpose_a=True)
+                d_rows = collector.write(d_rows, block, block.rows_backward(d_keys))
+            if needs.offsets:
+                d_offsets = collector.write(d_offsets, block, runtime.column_sums(d_products))
+            return [d_queries, d_rows, d_offsets]
+
+        start = [tf.zeros_like(self.queries), *collected]
+        results = walk.fold(add_block, start, self.wanted)
+        return Gradients(*(x if need else None for x, need in zip(results, needs, strict=True)))
+
+    def at_labels(self, block: Block, matrix: tf.Tensor) -> tf.Tensor:
+        """The `[L]` entries of a matrix like the logits, with 0 for a label in another block."""
+        places, inside = self._find_labels(block)
+        return tf.where(inside, tf.gather_nd(matrix, places), 0)
+
+    def add_at_labels(self, block: Block, matrix: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        """A matrix like the logits, plus `[L]` values for the labels that are in the block."""
+        (places, inside), runtime = self._find_labels(block), self.projection.runtime
+        values = tf.where(inside, values, 0)
+        if not runtime.compiled or not self.targets.one_each:
+            return runtime.add_at(matrix, places, values)
+        # XLA fuses a comparison into its neighbours, but not a scatter.
+        return matrix + tf.where(tf.equal(places[:, 1:], tf.range(block.width)), values[:, None], 0)
+
+    def _find_labels(self, block: Block) -> tuple[tf.Tensor, tf.Tensor]:
+        """Where each label is among the block's logits, and whether it is there at all."""
+        columns = block.columns_of(self.targets.ids)
+        inside = (columns >= block.repeats) & (columns < block.width)
+        return tf.stack([self.targets.owners, tf.where(inside, columns, 0)], 1), inside
+
+
+def no_rider(block: Block, terms: Terms, state: Structure) -> Structure:
+    """For a forward pass that needs nothing but its sums."""
+    return state
+
+
+def _without_gradient(value: Collected) -> Collected:
+    return tf.stop_gradient(value) if isinstance(value, tf.Tensor) else value

@@ -1,0 +1,79 @@
+"""The sampler that follows the model's own probabilities, and how it picks its classes."""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from sampled_seq_loss.base.keras_objects import serializable
+from sampled_seq_loss.base.seeds import uniform
+from sampled_seq_loss.base.types import Config
+from sampled_seq_loss.sampling.request import Draw, SampleRequest
+
+
+@serializable
+class GuidedSampler:
+    """Gives the exact loss, and a sparse gradient whose mean over the draws is the exact one.
+
+    One forward pass over all classes finds each token's loss, and how much each class matters to
+    the batch. The gradient then comes from the batch's labels and `num_sampled` further classes,
+    drawn by that measure. It needs no counts and no order of the ids, so it suits any tokeniser
+    and a pretrained model. A step costs about a third of the full softmax's, and grows with V.
+
+    All tokens share one draw, and the objective is the softmax. So it does not go with
+    `negatives`, `likely`, `objective="nce"` or `remove_accidental_hits=False`.
+
+    Examples:
+        >>> from sampled_seq_loss import sampled_softmax_loss
+        >>> hidden, table = tf.ones([2, 8]), tf.Variable(tf.zeros([40000, 8]))
+        >>> with tf.GradientTape() as tape:
+        ...     loss = sampled_softmax_loss(
+        ...         [3, 1], hidden, table, num_sampled=64, sampler=GuidedSampler()
+        ...     )
+        >>> round(float(loss), 3), len(tape.gradient(loss, table).indices)  # ln 40,000
+        (10.597, 66)
+
+    Reference: Duffield, Lund and Thorup 2007, "Priority Sampling for Estimation of Arbitrary
+    Subset Sums".
+    """
+
+    def __call__(self, request: SampleRequest) -> Draw:
+        """Raises a `TypeError`: this sampler draws only inside a loss."""
+        raise TypeError(
+            "A GuidedSampler must itself be the `sampler` of a loss, since it draws from that "
+            "loss's logits. Received: a call from other code."
+        )
+
+    def get_config(self) -> Config:
+        """What a `.keras` file needs to make the sampler again."""
+        return {}
+
+    @classmethod
+    def from_config(cls, config: Config) -> "GuidedSampler":
+        """The inverse of `get_config`."""
+        return cls(**config)
+
+
+def refuse_options(options: Mapping[str, bool]) -> None:
+    """Fails for those of `options` that are in use, since none goes with a guided sample."""
+    if used := [option for option, is_used in options.items() if is_used]:
+        raise ValueError(
+            "With a GuidedSampler, the loss is the exact softmax, and one draw of 1 or more "
+            f"classes serves the whole batch. Received: {', '.join(used)}."
+        )
+
+
+def draw_by_priority(
+    sizes: tf.Tensor, certain: tf.Tensor, num_sampled: int, seed: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """`num_sampled` ids beside the `certain` ones, and `[V]` weights for whichever are kept.
+
+    The ids have the highest `size / uniform`. Given the next highest, which is a threshold, a
+    class is kept with the chance `min(1, size / threshold)`, and its weight is the inverse.
+    If the other classes run out, some of the ids are certain ones.
+    """
+    is_certain = tf.scatter_nd(certain[:, None], tf.ones_like(certain), tf.shape(sizes)) > 0
+    priorities = sizes / tf.cast(uniform(tf.shape(sizes), seed), sizes.dtype)
+    highest, ids = tf.math.top_k(
+        tf.where(is_certain, tf.zeros_like(sizes), priorities), num_sampled + 1
+    )
+    return ids[:-1], tf.where(is_certain, tf.ones_like(sizes), tf.maximum(highest[-1] / sizes, 1))
