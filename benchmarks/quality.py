@@ -14,7 +14,7 @@ from absl import app, flags
 
 import language_model
 from contest import results
-from contest.methods import FOR_PAIRS, FOR_TEXT, Method
+from contest.methods import FOR_PAIRS, FOR_TEXT, REPEATED_FOR_PAIRS, REPEATED_FOR_TEXT, Method
 from contest.run import Run, race
 from contest.task import Task
 from launching import command_line
@@ -28,6 +28,9 @@ from text_training import options, windows
 PAIRS = flags.DEFINE_list("pairs", None, "TRAIN,VALID: sentence pairs, as for translate.py.")
 TEXT = flags.DEFINE_list("text", None, "TRAIN,VALID: text with blanks between its tokens.")
 PLOT = flags.DEFINE_string("plot", None, "The .svg or .png file to draw in.")
+SEEDS = flags.DEFINE_integer(
+    "seeds", None, "Run the guided sampler's shorter contest, with this many seeds.", lower_bound=1
+)
 
 for _files in (PAIRS, TEXT):
     flags.register_validator(_files, lambda x: x is None or len(x) == 2, "must be TRAIN,VALID")
@@ -49,9 +52,8 @@ class Contest(NamedTuple):
 
 def translation(paths: Sequence[str]) -> Task:
     data = Bitext(*(files.read_pairs(path, _LONGEST_SENTENCE) for path in paths))
-    return Task(
-        data.train, data.valid, len(data.source), data.target.counts, batch_size=128, epochs=2
-    )
+    epochs = 1 if SEEDS.value else 2
+    return Task(data.train, data.valid, len(data.source), data.target.counts, 128, epochs)
 
 
 def language(paths: Sequence[str]) -> Task:
@@ -73,9 +75,11 @@ def check_vocabulary(name: str, task: Task) -> None:
 def read_contests() -> list[Contest]:
     contests = []
     if PAIRS.value:
-        contests.append(Contest("Translation", translation(PAIRS.value), FOR_PAIRS, points=8))
+        methods = REPEATED_FOR_PAIRS if SEEDS.value else FOR_PAIRS
+        contests.append(Contest("Translation", translation(PAIRS.value), methods, points=8))
     if TEXT.value:
-        contests.append(Contest("Language model", language(TEXT.value), FOR_TEXT, points=4))
+        methods, points = (REPEATED_FOR_TEXT, 1) if SEEDS.value else (FOR_TEXT, 4)
+        contests.append(Contest("Language model", language(TEXT.value), methods, points))
     if not contests:
         raise app.UsageError("Pass --pairs, --text or both.")
     for contest in contests:
@@ -89,10 +93,16 @@ def main() -> None:
     finished = {}
     for name, task, methods, points in contests:
         title = f"{name}, V={len(task.counts):,}"
-        finished[title] = runs = [Run(task, method) for method in methods]
-        race(runs, points)
-        print(f"\n{title}, {task.steps:,} steps")
-        results.show(runs)
+        by_seed = []
+        for seed in range(options.SEED.value, options.SEED.value + (SEEDS.value or 1)):
+            finished[title] = runs = [Run(task, method, seed) for method in methods]
+            race(runs, points)
+            print(f"\n{title}, {task.steps:,} steps, seed {seed}")
+            results.show(runs)
+            by_seed.append(runs)
+        if len(by_seed) > 1:
+            print(f"\n{title}, mean of {len(by_seed)} seeds")
+            results.show_means(by_seed)
         if PLOT.value:
             results.plot(finished, PLOT.value)
 

@@ -10,6 +10,8 @@ import sampled_seq_loss
 from contest import proposals
 from contest.transformer import Transformer
 
+_EVERY_CLASS = 2**31 - 1
+
 
 @dataclasses.dataclass(frozen=True)
 class Method:
@@ -22,6 +24,12 @@ class Method:
     max_classes: int | None = None  # In a part of the corpus.
     optimizer: Callable[..., keras.Optimizer] = sampled_seq_loss.RowAdam
     stretch: float = 1.0  # Its number of steps, over that of the task.
+    sampler: sampled_seq_loss.Sampler | None = None
+    by_rows: bool = False  # Gives the output layer's dense gradient `RowAdam`'s rule for rows.
+
+    @property
+    def is_full(self) -> bool:
+        return self.num_sampled in (None, _EVERY_CLASS)
 
 
 _FULL = Method("Full softmax, Adam", optimizer=keras.optimizers.Adam)
@@ -33,7 +41,7 @@ _TWO_PASS = Method(
 )
 _WITH_ADAM = Method("S=4,096, Adam", 4096, optimizer=keras.optimizers.Adam)
 # The same model as from `_FULL`, but sooner: a sample of every class is the exact loss.
-_EXACT = Method("Full softmax in blocks, Adam", 2**31 - 1, optimizer=keras.optimizers.Adam)
+_EXACT = Method("Full softmax in blocks, Adam", _EVERY_CLASS, optimizer=keras.optimizers.Adam)
 FOR_TEXT = [_EXACT, *_STATIC[::2], _WITH_ADAM]
 FOR_PAIRS = [
     _FULL,
@@ -48,6 +56,19 @@ FOR_PAIRS = [
     ),
     _LIKELY,
     Method("Parts of 4,096 words", 0, max_classes=4096),
+]
+_GUIDED = Method(
+    "Guided, S=256, Adam",
+    256,
+    optimizer=keras.optimizers.Adam,
+    sampler=sampled_seq_loss.GuidedSampler(),
+)
+# These run with several seeds.
+REPEATED_FOR_TEXT = [_EXACT, _GUIDED]
+REPEATED_FOR_PAIRS = [
+    *REPEATED_FOR_TEXT,
+    Method("Full softmax in blocks, RowAdam", _EVERY_CLASS, by_rows=True),
+    Method("S=2,048, 1.25 times the steps", 2048, stretch=1.25),
 ]
 PLOTTED = (_FULL, *_STATIC[::2], _LONGER, _EXACT)
 DIAGNOSED = (*_STATIC, _LIKELY)  # These end with a `sampling_report`.

@@ -3,26 +3,36 @@
 from collections.abc import Mapping, Sequence
 
 import matplotlib.figure
+import numpy as np
 
 from contest.methods import DIAGNOSED, PLOTTED
 from contest.run import Run
 
 
 def show(runs: Sequence[Run]) -> None:
-    """Prints each run's result, and when it reached the baseline's final perplexity."""
-    seconds, goal = runs[0].curve[-1]
-    print(f"{'':30}{'perplexity':>11}{'gap':>8}{'ms a step':>11}{'seconds':>9}  to the baseline's")
+    """Prints each run's result, and when it reached the best full softmax's perplexity."""
+    baseline = runs[0].curve[-1][1]
+    seconds, goal = min((run.curve[-1] for run in runs if run.method.is_full), key=lambda x: x[1])
+    print(f"{'':32}{'perplexity':>11}{'gap':>8}{'ms a step':>11}{'seconds':>9}  to the best full")
     for run in runs:
         spent, perplexity = run.curve[-1]
         reached = next((time for time, value in run.curve if value <= goal), None)
         print(
-            f"{run.method.title:30}{perplexity:11.3f}{perplexity / goal - 1:+8.1%}"
+            f"{run.method.title:32}{perplexity:11.3f}{perplexity / baseline - 1:+8.2%}"
             f"{run.seconds / run.steps * 1000:11.1f}{spent:9.0f}  "
-            + ("never" if reached is None else f"{reached:.0f} s, {seconds / reached:.1f}x")
+            + ("never" if reached is None else f"{reached:.0f} s, {seconds / reached:.1f}x"),
+            flush=True,
         )
     for run in runs:
         if run.method in DIAGNOSED:
             print(f"\n{run.method.title}, at the end:\n{run.sampling_report()}", flush=True)
+
+
+def show_means(by_seed: Sequence[Sequence[Run]]) -> None:
+    """Prints each method's mean perplexity over the seeds, and its gap to the first method's."""
+    means = np.mean([[run.curve[-1][1] for run in runs] for runs in by_seed], 0)
+    for run, mean in zip(by_seed[0], means, strict=True):
+        print(f"{run.method.title:32}{mean:11.3f}{mean / means[0] - 1:+8.2%}")
 
 
 def plot(results: Mapping[str, Sequence[Run]], path: str) -> None:

@@ -26,11 +26,11 @@ _STEPS_PER_TURN = 10
 class Run:
     """One method's model, which starts from the same weights as every other's."""
 
-    def __init__(self, task: Task, method: Method) -> None:
+    def __init__(self, task: Task, method: Method, seed: int = 0) -> None:
         self.task, self.method, self.steps = task, method, round(task.steps * method.stretch)
-        self.step, self.seconds = 0, 0.0
+        self.seed, self.step, self.seconds = seed, 0, 0.0
         self.curve: list[tuple[float, float]] = []  # Seconds of training, and perplexity.
-        keras.utils.set_random_seed(options.SEED.value)
+        keras.utils.set_random_seed(seed)
         model = Transformer(task.source_size, task.counts, options.HIDDEN_SIZE.value)
         model(tuple(map(tf.constant, batching.pad(task.train[:1]))))
         self.model, self.proposal = model, method.proposal and method.proposal(model)
@@ -42,7 +42,7 @@ class Run:
             table = lexicon.likely_translations(task.train, task.source_size, method.translations)
             self.lexicon = tf.constant(table)
         self.setup_seconds = time.perf_counter() - start
-        self._batches = task.batches(options.SEED.value, method.max_classes)
+        self._batches = task.batches(seed, method.max_classes)
         grids = (tf.TensorSpec([None, None], tf.int32),) * len(task.train[0])
         classes = tf.TensorSpec([None], tf.int32)
         self._train = tf.function(self._train_step).get_concrete_function(grids, classes)
@@ -84,6 +84,14 @@ class Run:
             loss = self._loss(batch, classes)
         variables = self.model.trainable_variables
         gradients = tape.gradient(loss, variables)
+        if self.method.by_rows:
+            rows, output = tf.range(len(self.task.counts)), (self.model.table, self.model.bias)
+            gradients = [
+                tf.IndexedSlices(tf.convert_to_tensor(gradient), rows)
+                if any(variable is x for x in output)
+                else gradient
+                for gradient, variable in zip(gradients, variables, strict=True)
+            ]
         if not isinstance(self.optimizer, sampled_seq_loss.RowAdam):
             gradients = sampled_seq_loss.merge_rows(gradients)
         self.optimizer.apply(gradients, variables)
@@ -94,7 +102,7 @@ class Run:
         table, bias, real = self.model.table, self.model.bias, labels != PAD
         if method.num_sampled is None:
             return losses.dense(LossInputs(labels, hidden, tf.cast(real, tf.float32), table, bias))
-        seed = tf.stack([options.SEED.value, tf.cast(self.optimizer.iterations, tf.int32)])
+        seed = tf.stack([self.seed, tf.cast(self.optimizer.iterations, tf.int32)])
         likely = classes if method.max_classes else None
         if method.translations:
             likely = tf.gather(self.lexicon, batch[0])
@@ -107,6 +115,7 @@ class Run:
             bias,
             num_sampled=method.num_sampled,
             ignore_class=PAD,
+            sampler=method.sampler,
             seed=seed,
             likely=likely,
         )
