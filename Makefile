@@ -49,6 +49,8 @@ export-check: $(VENV)/installed $(JAX_VENV)/installed
 
 benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/speed.py
+	$(VENV)/bin/python benchmarks/exact.py
+	$(VENV)/bin/python benchmarks/ops.py
 	$(VENV)/bin/python benchmarks/memory.py
 	$(VENV)/bin/python benchmarks/step.py
 	$(VENV)/bin/python benchmarks/keras_fit.py

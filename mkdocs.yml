@@ -57,6 +57,7 @@ nav:
           - guides/prepare-a-batch.md
           - guides/run-the-examples.md
       - Train a good model:
+          - guides/choose-a-loss.md
           - guides/choose-a-sampler.md
           - guides/choose-the-sample-size.md
           - guides/change-logits-and-targets.md

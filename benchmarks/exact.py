@@ -4,7 +4,6 @@ The product is `[N, H]` by `[H, V]`, and no batch has padding. If PyTorch is ins
 `linear_cross_entropy` takes part.
 """
 
-import dataclasses
 import functools
 import importlib.util
 import statistics
@@ -12,7 +11,6 @@ import statistics
 import tensorflow as tf
 from absl import app, flags
 
-import sampled_seq_loss as seq
 from measuring import on_tensorflow, timing
 from measuring.timing import Contender
 from workloads import losses, traced
@@ -22,11 +20,6 @@ TORCH = flags.DEFINE_bool("torch", True, "Compare with PyTorch, if it is install
 
 # N, H and V, and the number of rounds.
 SHAPES = {(1024, 512, 40_000): 11, (4096, 768, 128_000): 3}
-_GUIDED_SAMPLES = 2048
-
-
-def guided(inputs: LossInputs) -> tf.Tensor:
-    return losses.sampled(inputs, num_sampled=_GUIDED_SAMPLES, sampler=seq.GuidedSampler())
 
 
 def product(inputs: LossInputs) -> Contender:
@@ -35,11 +28,7 @@ def product(inputs: LossInputs) -> Contender:
 
 
 def contenders(inputs: LossInputs) -> dict[str, Contender]:
-    frozen = dataclasses.replace(
-        inputs,
-        table=tf.Variable(inputs.table, trainable=False),
-        bias=tf.Variable(inputs.bias, trainable=False),
-    )
+    frozen = inputs.frozen()
     found = {
         "one product": product(inputs),
         "dense, forward": traced.forward(inputs, losses.dense),
@@ -48,7 +37,7 @@ def contenders(inputs: LossInputs) -> dict[str, Contender]:
         "exact, frozen table": traced.forward_and_backward(frozen, losses.exact),
         "dense, all gradients": traced.forward_and_backward(inputs, losses.dense),
         "exact, all gradients": traced.forward_and_backward(inputs, losses.exact),
-        "guided, all gradients": traced.forward_and_backward(inputs, guided),
+        "guided, all gradients": traced.forward_and_backward(inputs, losses.guided),
     }
     if not (TORCH.value and importlib.util.find_spec("torch")):
         return found

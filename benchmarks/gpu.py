@@ -36,7 +36,10 @@ def comparisons() -> dict[Shape, list[tuple[str, str]]]:
     baselines = "dense", "torch eager", "torch.compile"
     return {
         most_classes: [("sampled", "matmuls")],
-        widest: [*((x, "sampled") for x in baselines), *(("exact", x) for x in baselines)],
+        widest: [
+            *((x, ours) for ours in ("sampled", "guided") for x in baselines),
+            *(("exact", x) for x in baselines),
+        ],
     }
 
 

@@ -20,7 +20,14 @@ CASES: dict[str, Loss] = {
     "sampled": losses.sampled,
     "per sequence": losses.per_sequence,
     "exact": losses.exact,
+    "guided": losses.guided,
 }
+
+
+def large_inputs(frozen: bool) -> LossInputs:
+    """1,024 tokens, and a table of 375 MiB."""
+    inputs = make_inputs(32, 32, 768, 128_000, real_share=1)
+    return inputs.frozen() if frozen else inputs
 
 
 def top_k_step() -> Contender:
@@ -49,6 +56,9 @@ def main(_: list[str]) -> None:
     print(f"{on_tensorflow.describe_machine()}; forward and backward")
     print(f"top_k, 1,024 queries, V=1,000,000, k=100: {first_step_mib(top_k_step):.0f} MiB")
     show_exact_beside_logits(tokens=4096, vocab_size=250_000)
+    for frozen in (False, True):
+        extra = loss_mib(losses.exact, functools.partial(large_inputs, frozen))
+        print(f"exact, 1,024 tokens, H=768, V=128,000{', frozen' * frozen}: {extra:.0f} MiB")
     for case, loss in CASES.items():
         large, small = (loss_mib(loss, functools.partial(make_inputs, size)) for size in (640, 64))
         print(f"ten times the tokens, {case}: {large:.0f} / {small:.0f} MiB, {large / small:.1f}x")

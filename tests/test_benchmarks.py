@@ -16,8 +16,11 @@ import tensorflow as tf
 from absl import flags
 from absl.testing import flagsaver
 
+import exact as exact_benchmark
 import gpu
+import growth
 import keras_fit
+import ops
 import sampled_seq_loss as ssl
 import speed
 import step
@@ -28,7 +31,7 @@ from contest.task import Task
 from gpu_suite import cases, programs, reference
 from measuring import timing
 from text_data import lexicon
-from workloads import losses, traced
+from workloads import losses, sized, traced, uneven
 from workloads.inputs import make_inputs
 
 BENCHMARKS = pathlib.Path(__file__).parents[1] / "benchmarks"
@@ -131,14 +134,14 @@ def test_the_timed_step_trains(inputs, tied):
     assert values[64] < values[0] - 0.5  # The same batch again.
 
 
-@pytest.mark.parametrize("program", ["sampled", "exact"])
+@pytest.mark.parametrize("program", ["sampled", "guided", "exact"])
 def test_the_gpu_check_passes_right_results_and_finds_each_wrong_one(program):
     case = cases.Case(program, cases.Shape(1500, 8, 64, 8, 16))
     inputs = cases.make_inputs(case.shape) | {"weights": reference.checked_weights(case.shape)}
     results = programs.compiled(case)(*(inputs[name] for name in case.input_names))
     results = [result.numpy() for result in results]
     assert max(reference.errors(case, results).values()) < 0.01
-    for place in (0, 1, 2, 4 if program == "sampled" else 3):
+    for place in (0, 1, 2, 3 if program == "exact" else 4):
         wrong = [x * 1.05 if i == place else x for i, x in enumerate(results)]
         assert max(reference.errors(case, wrong).values()) > 0.03
 
@@ -168,6 +171,36 @@ def test_exported_programs_need_neither_tensorflow_nor_the_library(tmp_path):
         text=True,
     )
     assert result.stderr.endswith("Got sampled.\n")
+
+
+@pytest.mark.usefixtures("default_flags")
+def test_the_exact_benchmarks_contenders_give_one_loss_and_the_gradients_that_they_name():
+    flags.FLAGS.torch = False
+    inputs = make_inputs(4, 4, hidden_size=8, vocab_size=3000, real_share=1)
+    results = {name: run() for name, run in exact_benchmark.contenders(inputs).items()}
+    assert results.pop("one product").shape == (16, 3000)
+    for name, result in results.items():
+        loss, gradients = (result, []) if "forward" in name else result
+        assert float(loss) == pytest.approx(float(results["dense, forward"]))
+        assert len(gradients) == {"forward": 0, "frozen": 1, "all": 3}[name.split()[1]]
+
+
+def test_the_sampled_step_never_waits_for_a_size():
+    ours, theirs = map(ops.count, (losses.sampled, losses.flattened))
+    assert ours.waits == [] and len(ours.on_device) < len(theirs.on_device)
+    assert {"Where", "Unique"} <= set(ours.on_host)
+    assert sum("MatMul" in name for name in ours.on_device) >= 3
+    assert len(ops.count(losses.dense_on_real_tokens).waits) == 1
+
+
+def test_the_growth_benchmark_changes_what_its_rows_say():
+    sizes = sized.Sizes(B=2, T=3, V=500, H=4, k=2, listed=5, max_length=40)
+    assert all(hasattr(sizes, name) for *_, names in growth.CALLS.values() for name in names)
+    assert sized.top_k(sizes.times_ten("k").times_ten("B"))().indices.shape == (20, 3, 20)
+    ending, endless = (sized.decode(sizes, ends)().lengths.numpy() for ends in (True, False))
+    assert ending.tolist() == [21, 21] and endless.tolist() == [40, 40]
+    counts = np.sum(uneven.one_long_list(sized.Sizes(B=3, T=2, H=4)) >= 0, 1)
+    assert counts[0] > 990 and counts[1:].max() == 10
 
 
 def test_the_lexicon_ranks_by_the_dice_coefficient():

@@ -165,6 +165,15 @@ def check_prepare_a_batch(page):
     assert_close(page.per_row, losses.sum(1))
 
 
+@checks("docs/guides/choose-a-loss.md")
+def check_choose_a_loss(page):
+    logits, real = dense_logits(page.hidden, page.table), page.labels.numpy() != 0
+    assert_close([page.guided, page.exact], cross_entropy(page.labels, logits))
+    assert len(ids_in(page.gradient.indices) - {31_007, 120, 2, 15}) == 256
+    slopes = np.exp(log_softmax(logits)) - tf.one_hot(page.labels, page.V).numpy()
+    assert_close(page.hidden_gradient, slopes * real[..., None] @ page.table.numpy() / real.sum())
+
+
 @checks("docs/guides/choose-a-sampler.md")
 def check_choose_a_sampler(page):
     inputs = page.labels, page.hidden, page.table
@@ -217,6 +226,7 @@ def check_change_logits_and_targets(page):
     assert_close(page.capped, cross_entropy(labels, capped))
     assert_close(page.without_seen, exact(exclude=page.seen.to_list()), 1e-6)
     assert page.without_seen < exact()
+    assert_close(page.with_z, exact(z_loss=1e-4), 1e-6)
     assert_close(page.smoothed, exact(label_smoothing=0.1))
 
     first, second = log_softmax(dense_logits(hidden[:, 0], table))

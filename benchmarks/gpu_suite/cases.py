@@ -26,7 +26,7 @@ class Shape:
 class Case:
     """A program at one shape."""
 
-    program: str  # "sampled", "exact", "dense" or "matmuls"
+    program: str  # "sampled", "guided", "exact", "dense" or "matmuls"
     shape: Shape
 
     @property
@@ -34,11 +34,16 @@ class Case:
         return f"{self.program} {self.shape}.mlir".replace(" ", "_").replace("=", "")
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether it draws a sample, and gives the gradients of those rows alone."""
+        return self.program in ("sampled", "guided")
+
+    @property
     def input_names(self) -> list[str]:
         if self.program == "matmuls":
             return ["queries", "rows"]
         names = ["labels", "weights", "hidden", "table", "bias"]
-        return [*names, "seed"] if self.program == "sampled" else names
+        return [*names, "seed"] if self.is_sparse else names
 
     @property
     def layouts(self) -> list[tuple[tuple[int, ...], str]]:

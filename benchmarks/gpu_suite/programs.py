@@ -56,6 +56,27 @@ def sampled(
     return with_gradients(loss, hidden, table, bias) + draw
 
 
+def guided(
+    labels: tf.Tensor,
+    weights: tf.Tensor,
+    hidden: tf.Tensor,
+    table: tf.Tensor,
+    bias: tf.Tensor,
+    seed: tf.Tensor,
+    *,
+    num_sampled: int,
+) -> list[tf.Tensor]:
+    loss = functools.partial(
+        sampled_seq_loss.sampled_softmax_loss,
+        labels,
+        num_sampled=num_sampled,
+        weights=weights,
+        seed=seed,
+        sampler=sampled_seq_loss.GuidedSampler(),
+    )
+    return with_gradients(loss, hidden, table, bias)
+
+
 def exact(
     labels: tf.Tensor, weights: tf.Tensor, hidden: tf.Tensor, table: tf.Tensor, bias: tf.Tensor
 ) -> list[tf.Tensor]:
@@ -79,6 +100,7 @@ def dense(
 def compiled(case: Case) -> tf.types.experimental.PolymorphicFunction:
     programs: dict[str, Callable[..., list[tf.Tensor]]] = {
         "sampled": functools.partial(sampled, num_sampled=case.shape.num_sampled),
+        "guided": functools.partial(guided, num_sampled=case.shape.num_sampled),
         "exact": exact,
         "dense": dense,
         "matmuls": matmuls,

@@ -23,6 +23,8 @@ def checked_weights(shape: Shape) -> np.ndarray:
 def errors(case: Case, results: Sequence[np.ndarray]) -> dict[str, float]:
     """The relative error of each result of a loss's program, run with `checked_weights`."""
     softmax = _Softmax(case.shape, _negatives(case, results))
+    if case.program == "guided":
+        softmax.keep_only(_sum_rows(results[4], results[5], np.arange(case.shape.vocab_size)))
     expected = {"loss": softmax.loss, "hidden": softmax.hidden_gradient()}
     actual = {"loss": results[0], "hidden": results[1]}
     for name, rows in softmax.rows_to_check().items():
@@ -54,7 +56,7 @@ def _negatives(case: Case, results: Sequence[np.ndarray]) -> _Negatives:
 
 def _row_gradients(case: Case, results: Sequence[np.ndarray], rows: np.ndarray) -> list[np.ndarray]:
     """A program's gradients for some rows of the table and of the bias."""
-    if case.program == "sampled":  # Each is sparse: values, and then their rows.
+    if case.is_sparse:  # Each is sparse: values, and then their rows.
         return [_sum_rows(results[i], results[i + 1], rows) for i in (2, 4)]
     return [results[2][rows], results[3][rows]]
 
@@ -75,6 +77,12 @@ class _Softmax:
         d_logits = np.exp(logits - normalizers[:, None]) * shares[:, None]
         self._d_labels, self._d_negatives = d_logits[:, 0] - shares, d_logits[:, 1:]
 
+    def keep_only(self, bias_gradient: np.ndarray) -> None:
+        """Weights the classes as a guided draw did, which its gradient of the bias shows."""
+        factors = bias_gradient / self._d_negatives.sum(0)
+        factors[self._labels] = 1
+        self._d_negatives *= factors
+
     def hidden_gradient(self) -> np.ndarray:
         gradient = np.zeros(self._inputs["hidden"].shape)
         gradient[self._real] = self._d_labels[:, None] * self._rows(self._labels)
@@ -84,7 +92,7 @@ class _Softmax:
 
     def rows_to_check(self) -> dict[str, np.ndarray]:
         """Two groups, since the labels' large gradients would hide a fault in the others'."""
-        ids = self._negatives.ids
+        ids = self._negatives.ids[self._d_negatives.any(0)]
         spread = ids[np.linspace(0, len(ids) - 1, _CHECKED_ROWS).astype(int)]
         return {"labels": np.unique(self._labels), "others": np.setdiff1d(spread, self._labels)}
 

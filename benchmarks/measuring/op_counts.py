@@ -22,8 +22,8 @@ class OpCounts(NamedTuple):
     on_device: list[str]
     on_host: list[str]
     waits: list[str]
-    to_host: list[str]
-    to_device: list[str]
+    to_host: list[str]  # The tensors that are copied, the results among them.
+    to_device: list[str]  # The same, with the batch.
 
 
 def count_ops(step: Callable[..., object], batch: Sequence[tf.Tensor]) -> OpCounts:

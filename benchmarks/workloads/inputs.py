@@ -18,6 +18,11 @@ class LossInputs:
     table: tf.Variable  # [V, H]
     bias: tf.Variable  # [V]
 
+    def frozen(self) -> "LossInputs":
+        """The same, with a table and a bias that are not trained."""
+        table, bias = (tf.Variable(x, trainable=False) for x in (self.table, self.bias))
+        return dataclasses.replace(self, table=table, bias=bias)
+
     @property
     def num_real(self) -> int:
         return int(tf.math.count_nonzero(self.weights))

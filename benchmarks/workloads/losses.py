@@ -8,7 +8,7 @@ import tensorflow as tf
 import sampled_seq_loss
 from workloads.inputs import LossInputs
 
-NUM_SAMPLED, NUM_SAMPLED_PER_SEQUENCE = 1024, 128
+NUM_SAMPLED, NUM_SAMPLED_PER_SEQUENCE, NUM_GUIDED = 1024, 128, 2048
 
 Loss = Callable[[LossInputs], tf.Tensor]
 
@@ -44,8 +44,13 @@ def per_sequence(inputs: LossInputs) -> tf.Tensor:
     return sampled(inputs, negatives="sequence", num_sampled=NUM_SAMPLED_PER_SEQUENCE)
 
 
+def guided(inputs: LossInputs) -> tf.Tensor:
+    """Our exact loss with a sampled gradient."""
+    return sampled(inputs, num_sampled=NUM_GUIDED, sampler=sampled_seq_loss.GuidedSampler())
+
+
 def exact(inputs: LossInputs) -> tf.Tensor:
-    """Our full softmax, which never holds all logits at once."""
+    """Our full softmax, which works in blocks."""
     return sampled(inputs, training=False)
 
 

@@ -28,7 +28,7 @@ def take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     @custom_gradient
     def gather(values: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
         def backward(upstream: tf.Tensor) -> tf.Tensor:
-            return tf.scatter_nd(indices[..., None], upstream, tf.shape(values))
+            return tf.scatter_nd(tf.expand_dims(indices, -1), upstream, tf.shape(values))
 
         return tf.gather(values, indices), backward
 

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import as_tensor, is_integer
-from sampled_seq_loss.base.replicas import replica_id
+from sampled_seq_loss.base.replicas import count_replicas, replica_id
 from sampled_seq_loss.base.types import SeedLike, Size, TensorLike
 
 # Odd and large, so that replicas with neighbouring seeds do not meet.
@@ -27,7 +27,10 @@ def next_seed(seed: SeedLike | None) -> tf.Tensor:
                 "`seed` must be None, an int, a keras.random.SeedGenerator or a [2] integer "
                 f"tensor. Received: {pair.dtype.name} of shape {pair.shape}."
             )
-    return tf.cast(pair, tf.int64) + tf.cast(replica_id(), tf.int64) * _REPLICA_STRIDE
+    pair = tf.cast(pair, tf.int64)
+    return (
+        pair + tf.cast(replica_id(), tf.int64) * _REPLICA_STRIDE if count_replicas() > 1 else pair
+    )
 
 
 def other_seed(seed: TensorLike, number: Size = 1) -> tf.Tensor:
@@ -39,12 +42,12 @@ def other_seed(seed: TensorLike, number: Size = 1) -> tf.Tensor:
 def uniform(shape: Sequence[Size] | tf.Tensor, seed: TensorLike) -> tf.Tensor:
     """Float64 numbers strictly between 0 and 1."""
     # Philox gives the same bits under XLA, but XLA makes other floats from them.
-    key_and_counter = tf.bitcast(tf.cast(seed, tf.int64), tf.uint64)
+    key, counter = (tf.bitcast(x, tf.uint64) for x in tf.split(tf.cast(seed, tf.int64), 2))
     bits = tf.raw_ops.StatelessRandomUniformFullIntV2(
         shape=shape,
-        key=key_and_counter[:1],
+        key=key,
         # The low word counts the numbers drawn, so the seed takes the high one.
-        counter=tf.concat([tf.zeros([1], tf.uint64), key_and_counter[1:]], 0),
+        counter=tf.concat([tf.zeros([1], tf.uint64), counter], 0),
         alg=tf.random.Algorithm.PHILOX.value,
         dtype=tf.uint32,
     )

@@ -37,7 +37,7 @@ def full_softmax_loss(
     soft_cap: float | None = None,
     exclude: RaggedLike | None = None,
 ) -> DenseOrRagged:
-    """Exact softmax cross-entropy, without ever holding the `[B, T, V]` logits.
+    """Exact softmax cross-entropy, in memory that does not grow with `[B, T, V]`.
 
     With `z[c] = (similarity(hidden, embeddings[c]) + bias[c]) / temperature`, a token's loss is
     `log(sum(exp(z))) - z[label]`. The classes are visited in blocks, forward and backward, so it

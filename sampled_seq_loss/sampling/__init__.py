@@ -1,6 +1,6 @@
 """Who draws which candidates.
 
 `drawing.draw` groups the tokens, asks a sampler, checks its answer and adds the `likely` classes.
-`request` says what a sampler is. `samplers`, `learned` and `in_batch` hold the public ones, and
-`counting`, `bias` and `partition` help to set them up.
+`request` says what a sampler is. `samplers`, `learned`, `in_batch` and `guided` hold the public
+ones, and `counting`, `bias` and `partition` help to set them up.
 """

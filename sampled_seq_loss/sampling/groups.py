@@ -51,7 +51,7 @@ class Groups:
     def sum(self, values: tf.Tensor, runtime: Runtime) -> tf.Tensor:
         """`[N, S]` summed over each group's tokens."""
         if self.slots is None:
-            return runtime.column_sums(values)[None]
+            return tf.expand_dims(runtime.column_sums(values), 0)
         return tf.math.unsorted_segment_sum(values, self.of_token, self.count)
 
     def per_tile(self, values: tf.Tensor) -> tf.Tensor:

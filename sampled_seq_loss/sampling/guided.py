@@ -17,7 +17,7 @@ class GuidedSampler:
     One forward pass over all classes finds each token's loss, and how much each class matters to
     the batch. The gradient then comes from the batch's labels and `num_sampled` further classes,
     drawn by that measure. It needs no counts and no order of the ids, so it suits any tokeniser
-    and a pretrained model. A step costs about a third of the full softmax's, and grows with V.
+    and a pretrained model. A step costs under half of the full softmax's, and grows with V.
 
     All tokens share one draw, and the objective is the softmax. So it does not go with
     `negatives`, `likely`, `objective="nce"` or `remove_accidental_hits=False`.

@@ -69,11 +69,9 @@ class StaticSampler(abc.ABC):
         beyond = (left - jitter(request, size)) * stratum
         drawn = tf.clip_by_value(self._rank_at(beyond, vocab_size), certain, vocab_size - 1)
         ids = self._id_of(tf.where(columns < certain, columns, drawn))
-
-        def expected_count(ids: tf.Tensor) -> tf.Tensor:
-            return tf.minimum(self._mass_of(ids) / stratum, 1.0)
-
-        return ids, expected_count(tf.cast(request.labels, tf.int32)), expected_count(ids)
+        labels = tf.cast(request.labels, tf.int32)
+        label_counts, counts = (tf.minimum(self._mass_of(x) / stratum, 1.0) for x in (labels, ids))
+        return ids, label_counts, counts
 
     def get_config(self) -> Config:
         """What a `.keras` file needs to make the sampler again."""
