@@ -5,7 +5,6 @@ The product is `[N, H]` by `[H, V]`, and no batch has padding. If PyTorch is ins
 """
 
 import functools
-import importlib.util
 import statistics
 
 import tensorflow as tf
@@ -15,8 +14,6 @@ from measuring import on_tensorflow, timing
 from measuring.timing import Contender
 from workloads import losses, traced
 from workloads.inputs import LossInputs, make_inputs
-
-TORCH = flags.DEFINE_bool("torch", True, "Compare with PyTorch, if it is installed.")
 
 # N, H and V, and the number of rounds.
 SHAPES = {(1024, 512, 40_000): 11, (4096, 768, 128_000): 3}
@@ -39,7 +36,7 @@ def contenders(inputs: LossInputs) -> dict[str, Contender]:
         "exact, all gradients": traced.forward_and_backward(inputs, losses.exact),
         "guided, all gradients": traced.forward_and_backward(inputs, losses.guided),
     }
-    if not (TORCH.value and importlib.util.find_spec("torch")):
+    if not timing.with_torch():
         return found
     from workloads import on_torch
 

@@ -22,7 +22,6 @@ from measuring import timing
 EXPORT = flags.DEFINE_string("export", None, "Write the programs to this folder, and stop.")
 PROGRAMS = flags.DEFINE_string("programs", None, "Run the programs in this folder on JAX.")
 SMALL = flags.DEFINE_bool("small", False, "Use shapes that a CPU can run, to check the values.")
-TORCH = flags.DEFINE_bool("torch", True, "Compare with PyTorch, if it is installed.")
 flags.mark_flags_as_mutual_exclusive([EXPORT, PROGRAMS])
 
 _LARGE = Shape(793_471, 1024), Shape(256_000, 2304)
@@ -75,7 +74,7 @@ def export(directory: pathlib.Path) -> None:
 
 def start_torch(on_gpu: bool) -> dict[str, Runtime]:
     """PyTorch's runtimes by the names of its contenders, if it can use the same device."""
-    if TORCH.value and importlib.util.find_spec("torch"):
+    if timing.with_torch():
         from gpu_suite import torch_runtime
 
         if torch_runtime.has_gpu() or not on_gpu:

@@ -64,10 +64,14 @@ _GUIDED = Method(
     sampler=sampled_seq_loss.GuidedSampler(),
 )
 # These run with several seeds.
-REPEATED_FOR_TEXT = [_EXACT, _GUIDED]
+REPEATED_FOR_TEXT = [
+    _EXACT,
+    _GUIDED,
+    Method("Full softmax in blocks, RowAdam", _EVERY_CLASS, by_rows=True),
+    Method("Guided, S=256, RowAdam", 256, sampler=_GUIDED.sampler),
+]
 REPEATED_FOR_PAIRS = [
     *REPEATED_FOR_TEXT,
-    Method("Full softmax in blocks, RowAdam", _EVERY_CLASS, by_rows=True),
     Method("S=2,048, 1.25 times the steps", 2048, stretch=1.25),
 ]
 PLOTTED = (_FULL, *_STATIC[::2], _LONGER, _EXACT)

@@ -1,5 +1,6 @@
 """Times contenders in turns, so that a change in the machine's load hits them all."""
 
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -9,6 +10,9 @@ from absl import app, flags
 
 ONLY = flags.DEFINE_string("only", "", "Run just the comparisons whose title contains this.")
 ROUNDS = flags.DEFINE_float("rounds", 1.0, "Scales the number of timed rounds.", lower_bound=0)
+TORCH = flags.DEFINE_bool(
+    "torch", True, "Where PyTorch has a contender, run it if it is installed."
+)
 
 Contender = Callable[[], object]  # One call is one turn.
 # A contender that cannot be called step by step, such as `fit`. It takes a number of steps, and a
@@ -46,6 +50,10 @@ def check_only(titles: Iterable[str]) -> None:
 
 def is_selected(title: str) -> bool:
     return ONLY.value in title
+
+
+def with_torch() -> bool:
+    return TORCH.value and importlib.util.find_spec("torch") is not None
 
 
 def scaled(rounds: int) -> int:

@@ -94,7 +94,7 @@ def _guessing(softmax: Softmax, spans: Sequence[Span], guess: tf.Tensor) -> With
         was_right = tf.reduce_all(tf.abs(wide - factor * wide_guess) <= rounding * tf.abs(wide))
         return tf.cond(
             was_right,
-            lambda: [gradient * tf.cast(factor, gradient.dtype) for gradient in ready],
+            lambda: [tf.cast(factor, guess.dtype) * gradient for gradient in ready],
             lambda: _recompute(softmax, spans, log_total, d_losses, Needs()),
         )
 

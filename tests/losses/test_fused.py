@@ -51,7 +51,7 @@ def test_value_and_gradients_match_numpy(mode, negatives, options):
 @pytest.mark.parametrize("negatives", ["sequence", "timestep"])
 def test_very_unequal_groups_in_several_chunks(mode, negatives, monkeypatch):
     monkeypatch.setattr(products, "_CHUNK_NUMBERS", 60)
-    monkeypatch.setattr(products, "_XLA_CHUNK_NUMBERS", 60)
+    monkeypatch.setattr(products, "_LARGE_CHUNK_NUMBERS", 60)
     batch = make_batch(lengths=(1, 1, 1, 11, 1, 1, 1, 1), hidden_size=2)
     check_against_numpy(mode, batch, make_draw(batch, negatives), negatives=negatives)
 
