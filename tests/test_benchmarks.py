@@ -194,7 +194,7 @@ def test_the_sampled_step_never_waits_for_a_size():
 
 
 def test_the_growth_benchmark_changes_what_its_rows_say():
-    sizes = sized.Sizes(B=2, T=3, V=500, H=4, k=2, listed=5, max_length=40)
+    sizes = sized.Sizes(B=2, T=3, V=500, k=2, listed=5, max_length=40)
     assert all(hasattr(sizes, name) for *_, names in growth.CALLS.values() for name in names)
     assert sized.top_k(sizes.times_ten("k").times_ten("B"))().indices.shape == (20, 3, 20)
     ending, endless = (sized.decode(sizes, ends)().lengths.numpy() for ends in (True, False))

@@ -10,9 +10,7 @@ from absl import app, flags
 
 ONLY = flags.DEFINE_string("only", "", "Run just the comparisons whose title contains this.")
 ROUNDS = flags.DEFINE_float("rounds", 1.0, "Scales the number of timed rounds.", lower_bound=0)
-TORCH = flags.DEFINE_bool(
-    "torch", True, "Where PyTorch has a contender, run it if it is installed."
-)
+TORCH = flags.DEFINE_bool("torch", True, "Run PyTorch's contenders, if it is installed.")
 
 Contender = Callable[[], object]  # One call is one turn.
 # A contender that cannot be called step by step, such as `fit`. It takes a number of steps, and a
