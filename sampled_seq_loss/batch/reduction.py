@@ -22,7 +22,7 @@ class Unreduced:
     """
 
     names: ArgumentNames  # Those that the user of that caller knows.
-    summed: bool = False  # Whether that caller reduces the losses to their weighted sum or mean.
+    summed: bool = False  # A promise that the losses get no use but in their weighted sum or mean.
 
 
 def names_for(reduction: Reduction | Unreduced) -> ArgumentNames:

@@ -41,7 +41,7 @@ class Scoring:
             raise ValueError(
                 f"`label_smoothing` must be a number from 0 to 1. Received: {smoothing!r}."
             )
-        require_number("z_loss", self.z_loss, "from 0 on", lambda x: x >= 0)
+        require_number("z_loss", self.z_loss, "of 0 or more", lambda x: x >= 0)
         if self.remove_accidental_hits is not None:
             require_bool("remove_accidental_hits", self.remove_accidental_hits)
         for name, value in (("label_smoothing", smoothing), ("z_loss", self.z_loss)):

@@ -350,7 +350,8 @@ class SequenceModel(ModelHooks, keras.Model):
             training=training,
             weights=weights,
             likely=likely,
-            reduction=Unreduced(_NAMES, summed=True),
+            # An override of `loss` may do anything with the tokens' losses.
+            reduction=Unreduced(_NAMES, summed=type(self.head).loss is SampledSoftmax.loss),
         )
         if tokens.runtime.compiled:  # An override of the head may hide a guard in a function.
             fail_if(tokens.any_invalid(), _UNEXPLAINED)

@@ -1,4 +1,4 @@
-"""Visiting the classes a block at a time, so that `[N, V]` logits never exist."""
+"""Visiting the classes a block at a time, so that no pass needs `[N, V]` logits."""
 
 import functools
 import math

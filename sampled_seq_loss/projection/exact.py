@@ -8,7 +8,6 @@ gradients. The choice affects only the cost: each way gives every gradient that 
 import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from sampled_seq_loss.base.gradients import WithBackward, opaque_gradient
@@ -35,7 +34,7 @@ def exact_losses(
 ) -> tf.Tensor:
     """The `[N]` cross-entropies over the whole vocabulary, with their penalties.
 
-    `summed` says that they are likely to be summed with the tokens' weights. If the scalar
+    `summed` promises that only their sum with the tokens' weights is differentiated. If the scalar
     `wanted` is false, no block is computed and the result means nothing.
     """
     queries, spans = projection.scorer.queries(tokens.hidden), projection.spans()
@@ -56,7 +55,8 @@ def exact_losses(
             for index, span in enumerate(spans)
         ]
         if keeps_terms:
-            return _guessing(softmax, hidden_spans, tf.stop_gradient(tokens.pick(tokens.weights)))
+            weights = tf.stop_gradient(tokens.pick(tokens.weights))
+            return _with_kept_terms(softmax, hidden_spans[0], weights)
         if recorded.queries and not trains_rows and not penalties.smoothing:
             return _with_mean_keys(softmax, hidden_spans, needs)
         return _plainly(softmax, hidden_spans, needs)
@@ -83,20 +83,14 @@ def _with_mean_keys(softmax: Softmax, spans: Sequence[Span], needs: Needs) -> Wi
     return softmax.targets.losses(sums), backward
 
 
-def _guessing(softmax: Softmax, spans: Sequence[Span], guess: tf.Tensor) -> WithBackward:
-    guess = tf.math.divide_no_nan(guess, tf.reduce_max(tf.abs(guess)))  # No sum can overflow.
-    losses, log_total, ready = kept_terms.forward_and_backward(softmax, spans[0], guess)
+def _with_kept_terms(softmax: Softmax, span: Span, weights: tf.Tensor) -> WithBackward:
+    """The gradient of the losses is a multiple of `weights`, and only that factor comes later."""
+    weights = tf.math.divide_no_nan(weights, tf.reduce_max(tf.abs(weights)))  # No sum overflows.
+    losses, ready = kept_terms.forward_and_backward(softmax, span, weights)
 
-    def backward(d_losses: tf.Tensor) -> list[tf.Tensor | None]:
-        wide, wide_guess = tf.cast(d_losses, tf.float64), tf.cast(guess, tf.float64)
-        factor = tf.math.divide_no_nan(*(tf.reduce_sum(x * wide_guess) for x in (wide, wide_guess)))
-        rounding = 64 * float(np.finfo(guess.dtype.as_numpy_dtype).eps)
-        was_right = tf.reduce_all(tf.abs(wide - factor * wide_guess) <= rounding * tf.abs(wide))
-        return tf.cond(
-            was_right,
-            lambda: [tf.cast(factor, guess.dtype) * gradient for gradient in ready],
-            lambda: _recompute(softmax, spans, log_total, d_losses, Needs()),
-        )
+    def backward(d_losses: tf.Tensor) -> list[tf.Tensor]:
+        factor = tf.reduce_sum(d_losses * weights) / tf.maximum(tf.reduce_sum(weights**2), 1)
+        return [factor * gradient for gradient in ready]
 
     return losses, backward
 

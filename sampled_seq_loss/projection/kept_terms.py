@@ -1,7 +1,7 @@
 """All gradients in three products, as for dense logits, in a bounded amount of memory.
 
-A chunk of tokens goes forward, keeps its terms of Z, and goes backward at once. That is before the
-gradient of the losses is known, so the caller guesses it up to a factor.
+A chunk of tokens goes forward, keeps its terms of Z, and goes backward at once. So the gradient of
+the losses must be known in advance, as it is up to a factor when they are summed.
 """
 
 import dataclasses
@@ -36,8 +36,8 @@ def keeping_pays(projection: Projection) -> bool:
 
 def forward_and_backward(
     softmax: Softmax, span: Span, d_losses: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor, Gradients]:
-    """The `[N]` losses, the `[N]` logs of Z, and the gradients for `d_losses`."""
+) -> tuple[tf.Tensor, Gradients]:
+    """The `[N]` losses, and the gradients for `d_losses`."""
     projection, num_tokens = softmax.projection, size_of(softmax.queries, 0)
     count = tf.maximum(num_tokens - 1, 0) // _most_tokens(projection) + 1
     size = (num_tokens + count - 1) // count
@@ -53,17 +53,17 @@ def forward_and_backward(
     ) -> tuple[tf.Tensor, list[tf.TensorArray], tuple[Collected, Collected]]:
         start, stop = (tf.minimum(x * size, num_tokens) for x in (index, index + 1))
         part = _of_tokens(softmax, start, stop)
-        *results, (d_queries, d_rows, d_offsets) = _run_chunk(
+        losses, (d_queries, d_rows, d_offsets) = _run_chunk(
             part, walk_of(part), d_losses[start:stop], Accumulator(index > 0), by_class
         )
-        pairs = zip(by_token, (*results, d_queries), strict=True)
+        pairs = zip(by_token, (losses, d_queries), strict=True)
         with tf.control_dependencies([d_queries]):  # One chunk's terms at a time.
             return index + 1, [array.write(index, x) for array, x in pairs], (d_rows, d_offsets)
 
     collector, likes = Collector(), (span.rows, span.offsets)
     by_token = [
         tf.TensorArray(d_losses.dtype, count, infer_shape=False, element_shape=[None, *rest])
-        for rest in ([], [], [projection.table.hidden_size])
+        for rest in ([], [projection.table.hidden_size])
     ]
     by_class = tuple(collector.blank(like, walk_of(softmax)) for like in likes)
     start = tf.constant(0), by_token, by_class
@@ -71,8 +71,8 @@ def forward_and_backward(
         lambda index, *_: index < count, add_chunk, start, parallel_iterations=1
     )
     results = [*(array.concat() for array in by_token), *map(collector.whole, by_class, likes)]
-    losses, log_total, *gradients = map(tf.stop_gradient, results)  # See `opaque_gradient`.
-    return losses, log_total, Gradients(*gradients)
+    losses, *gradients = map(tf.stop_gradient, results)  # See `opaque_gradient`.
+    return losses, Gradients(*gradients)
 
 
 def _most_tokens(projection: Projection) -> int:
@@ -93,7 +93,7 @@ def _run_chunk(
     d_losses: tf.Tensor,
     collector: Collector,
     collected: tuple[Collected, Collected],
-) -> tuple[tf.Tensor, tf.Tensor, Gradients]:
+) -> tuple[tf.Tensor, Gradients]:
     def keep(block: Block, terms: Terms, kept: _Kept) -> _Kept:
         return kept[0].write(block.index, terms.values), kept[1].write(
             block.index, terms.after.peak
@@ -112,4 +112,4 @@ def _run_chunk(
         return softmax.with_targets(block, values.read(block.index) * scales[:, None], slopes)
 
     gradients = softmax.backpropagate(walk, d_products, collector, collected, Needs())
-    return softmax.targets.losses(sums), log_total, gradients
+    return softmax.targets.losses(sums), gradients

@@ -58,7 +58,8 @@ def refuse_options(options: Mapping[str, bool]) -> None:
     if used := [option for option, is_used in options.items() if is_used]:
         raise ValueError(
             "With a GuidedSampler, the loss is the exact softmax, and one draw of 1 or more "
-            f"classes serves the whole batch. Received: {', '.join(used)}."
+            f"classes serves the whole batch. Received: {', '.join(used)}. Leave that out, or use "
+            "another sampler."
         )
 
 

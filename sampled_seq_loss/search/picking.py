@@ -12,11 +12,7 @@ from sampled_seq_loss.base.seeds import other_seed, uniform
 from sampled_seq_loss.base.tensors import EMPTY
 from sampled_seq_loss.projection.blocks import Block
 from sampled_seq_loss.projection.log_sum_exp import LogSumExp
-from sampled_seq_loss.search.choices import (
-    Choices,
-    count_queries,
-    is_many,
-)
+from sampled_seq_loss.search.choices import Choices, count_queries, is_many
 
 # Selection is slow for each number, and a maximum fast. So it looks into the best chunks only.
 _CHUNK = 32

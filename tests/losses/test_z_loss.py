@@ -58,7 +58,7 @@ def test_the_layer_applies_it_in_training_only_and_saves_it(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"z_loss": -1}, "`z_loss` must be a finite number from 0 on. Received: -1"),
+        ({"z_loss": -1}, "`z_loss` must be a finite number of 0 or more. Received: -1"),
         ({"z_loss": np.nan}, "`z_loss` must be a finite number"),
         ({"objective": "nce"}, "With objective='nce', `z_loss` must be 0"),
         ({"remove_accidental_hits": False}, "hits=False, `z_loss` must be 0"),

@@ -6,7 +6,6 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from sampled_seq_loss.losses import full
 from sampled_seq_loss.projection import blocks, exact, kept_terms
 from sampled_seq_loss.projection.logits import Scorer
 from tests import reference
@@ -60,17 +59,36 @@ def test_kept_terms_match_numpy(mode, options):
     assert_all_close(results, expected_results(**options), 1e-7)
 
 
-@pytest.mark.parametrize("mode", ["eager", "graph"])
-def test_a_wrong_guess_costs_only_time(mode, monkeypatch):
-    def squared(labels, hidden, table, bias, weights):
-        arguments = labels, hidden, table, bias
-        return tf.reduce_sum(
-            ssl.full_softmax_loss(*arguments, weights=weights, reduction="none") ** 2
-        )
+def test_a_jacobian_of_kept_terms():
+    bias = tf.Variable(BATCH.bias)
+    with tf.GradientTape() as tape:
+        arguments = BATCH.labels, BATCH.hidden, tf.Variable(BATCH.table), bias
+        loss = ssl.full_softmax_loss(*arguments, weights=BATCH.weights) * [2, -3]
+    expected = np.outer([2, -3], expected_results()[3])
+    assert_all_close([tape.jacobian(loss, bias)], [expected], 1e-7)
 
-    expected = loss_and_gradients("eager", squared, BATCH, weights=BATCH.weights)
-    monkeypatch.setattr(full, "is_sum", lambda _: True)
-    assert_all_close(loss_and_gradients(mode, squared, BATCH, weights=BATCH.weights), expected)
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_model_whose_head_may_change_the_losses(power):
+    class Squaring(ssl.SampledSoftmax):
+        def loss(self, *args, **options):
+            losses, tokens = super().loss(*args, **options)
+            return losses**2, tokens
+
+    head = (ssl.SampledSoftmax if power == 1 else Squaring)(10, 10, dtype="float64")
+    body = keras.Sequential(
+        [keras.Input([None, 3], dtype="float64"), keras.layers.Identity(dtype="float64")]
+    )
+    model = ssl.SequenceModel(body, head, dtype="float64")
+    head.embeddings.assign(BATCH.table)
+    model.compile(keras.optimizers.SGD(1.0), run_eagerly=True)
+    model.train_on_batch(BATCH.hidden, BATCH.labels, BATCH.weights)
+
+    def mean(bias):
+        losses = reference.full(*BATCH.inputs[:3], bias, BATCH.real) ** power
+        return np.average(losses, weights=BATCH.weights)
+
+    assert_all_close([-head.bias.numpy()], reference.gradients(mean, np.zeros(10)), 1e-6)
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
