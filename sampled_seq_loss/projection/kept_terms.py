@@ -15,7 +15,7 @@ from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.projection.softmax import Gradients, Needs, Softmax, Terms
 from sampled_seq_loss.projection.spans import Span
 
-_KEPT_BYTES = 250 * 2**20
+_KEPT_BYTES = 180 * 2**20
 # Each chunk adds into the whole gradient of the table, and each term is stored and read. With
 # fewer tokens in a chunk, or narrower rows, computing the logits again is faster.
 _LEAST_TOKENS, _LEAST_HIDDEN_SIZE = 256, 128
