@@ -18,7 +18,7 @@ from contest.methods import FOR_PAIRS, FOR_TEXT, REPEATED_FOR_PAIRS, REPEATED_FO
 from contest.run import Run, race
 from contest.task import Task
 from launching import command_line
-from measuring import on_tensorflow
+from measuring import on_tensorflow, timing
 from text_data import files
 from text_data.bitext import Bitext
 from text_data.errors import InputError
@@ -41,6 +41,7 @@ flags.register_validator(
 )
 
 _LONGEST_SENTENCE = 256
+_PAIRS_PER_WINDOW = 4  # So that the batches of both contests have about as many tokens.
 
 
 class Contest(NamedTuple):
@@ -53,14 +54,16 @@ class Contest(NamedTuple):
 def translation(paths: Sequence[str]) -> Task:
     data = Bitext(*(files.read_pairs(path, _LONGEST_SENTENCE) for path in paths))
     epochs = 1 if SEEDS.value else 2
-    return Task(data.train, data.valid, len(data.source), data.target.counts, 128, epochs)
+    sizes = options.BATCH_SIZE.value, epochs, options.STEPS.value
+    return Task(data.train, data.valid, len(data.source), data.target.counts, *sizes)
 
 
 def language(paths: Sequence[str]) -> Task:
     parts = [language_model.read_text(path) for path in paths]
     vocabulary = Vocabulary(parts[0])
     train, valid = (windows.encode(lines, vocabulary) for lines in parts)
-    return Task(train, valid, None, vocabulary.counts, batch_size=32, epochs=1)
+    batch_size = max(options.BATCH_SIZE.value // _PAIRS_PER_WINDOW, 1)
+    return Task(train, valid, None, vocabulary.counts, batch_size, 1, options.STEPS.value)
 
 
 def check_vocabulary(name: str, task: Task) -> None:
@@ -84,6 +87,7 @@ def read_contests() -> list[Contest]:
         raise app.UsageError("Pass --pairs, --text or both.")
     for contest in contests:
         check_vocabulary(contest.name, contest.task)
+        timing.check_only(method.title for method in contest.methods)
     return contests
 
 
@@ -95,7 +99,8 @@ def main() -> None:
         title = f"{name}, V={len(task.counts):,}"
         by_seed = []
         for seed in range(options.SEED.value, options.SEED.value + (SEEDS.value or 1)):
-            finished[title] = runs = [Run(task, method, seed) for method in methods]
+            runs = [Run(task, x, seed) for x in methods if timing.is_selected(x.title)]
+            finished[title] = runs
             race(runs, points)
             print(f"\n{title}, {task.steps:,} steps, seed {seed}")
             results.show(runs)

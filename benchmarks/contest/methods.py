@@ -57,22 +57,14 @@ FOR_PAIRS = [
     _LIKELY,
     Method("Parts of 4,096 words", 0, max_classes=4096),
 ]
-_GUIDED = Method(
-    "Guided, S=256, Adam",
-    256,
-    optimizer=keras.optimizers.Adam,
-    sampler=sampled_seq_loss.GuidedSampler(),
-)
+_GUIDED = sampled_seq_loss.GuidedSampler()
 # These run with several seeds.
 REPEATED_FOR_TEXT = [
-    _EXACT,
-    _GUIDED,
     Method("Full softmax in blocks, RowAdam", _EVERY_CLASS, by_rows=True),
-    Method("Guided, S=256, RowAdam", 256, sampler=_GUIDED.sampler),
+    Method("Guided, S=256, RowAdam", 256, sampler=_GUIDED),
+    _EXACT,
+    Method("Guided, S=256, Adam", 256, optimizer=keras.optimizers.Adam, sampler=_GUIDED),
 ]
-REPEATED_FOR_PAIRS = [
-    *REPEATED_FOR_TEXT,
-    Method("S=2,048, 1.25 times the steps", 2048, stretch=1.25),
-]
+REPEATED_FOR_PAIRS = [*REPEATED_FOR_TEXT, Method("Static, S=2,048, RowAdam", 2048)]
 PLOTTED = (_FULL, *_STATIC[::2], _LONGER, _EXACT)
 DIAGNOSED = (*_STATIC, _LIKELY)  # These end with a `sampling_report`.

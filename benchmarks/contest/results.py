@@ -12,15 +12,19 @@ from contest.run import Run
 def show(runs: Sequence[Run]) -> None:
     """Prints each run's result, and when it reached the best full softmax's perplexity."""
     baseline = runs[0].curve[-1][1]
-    seconds, goal = min((run.curve[-1] for run in runs if run.method.is_full), key=lambda x: x[1])
+    full = [run for run in runs if run.method.is_full] or runs
+    seconds, goal = min((run.curve[-1] for run in full), key=lambda point: point[1])
     print(f"{'':32}{'perplexity':>11}{'gap':>8}{'ms a step':>11}{'seconds':>9}  to the best full")
     for run in runs:
         spent, perplexity = run.curve[-1]
-        reached = next((time for time, value in run.curve if value <= goal), None)
+        point = next((i for i, (_, value) in enumerate(run.curve) if value <= goal), None)
+        reached = "never"
+        if point is not None:
+            time, share = run.curve[point][0], (point + 1) / len(run.curve)
+            reached = f"{share:.0%} of its steps, {time:.0f} s, {seconds / time:.1f}x"
         print(
             f"{run.method.title:32}{perplexity:11.3f}{perplexity / baseline - 1:+8.2%}"
-            f"{run.seconds / run.steps * 1000:11.1f}{spent:9.0f}  "
-            + ("never" if reached is None else f"{reached:.0f} s, {seconds / reached:.1f}x"),
+            f"{run.seconds / run.steps * 1000:11.1f}{spent:9.0f}  {reached}",
             flush=True,
         )
     for run in runs:

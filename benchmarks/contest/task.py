@@ -22,10 +22,12 @@ class Task:
     counts: np.ndarray  # Of each target word.
     batch_size: int
     epochs: int
+    most_steps: int | None = None
 
     @property
     def steps(self) -> int:
-        return self.epochs * math.ceil(len(self.train) / self.batch_size)
+        steps = self.epochs * math.ceil(len(self.train) / self.batch_size)
+        return min(steps, self.most_steps or steps)
 
     def batches(self, seed: int, max_classes: int | None) -> Iterator[tuple[Batch, Ids]]:
         """Training batches without end, each with the classes of its part of the corpus.
