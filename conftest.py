@@ -1,10 +1,14 @@
 import gc
+import importlib.util
 import os
 
 # The tests compile hundreds of tiny XLA programs and run each once.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import tensorflow as tf
+
+# KerasHub needs another Keras, so `make test` runs these in an environment of their own.
+collect_ignore = [] if importlib.util.find_spec("keras_hub") else ["tests/hub"]
 
 # Two devices, for the tests with replicas. This must come before TensorFlow starts.
 tf.config.set_logical_device_configuration(

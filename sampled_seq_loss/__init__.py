@@ -2,6 +2,7 @@
 
 from sampled_seq_loss import compat
 from sampled_seq_loss.base.merging import merge_rows
+from sampled_seq_loss.batch.bucketing import batch_by_tokens
 from sampled_seq_loss.diagnostics.finite import check_finite
 from sampled_seq_loss.diagnostics.report import SamplingReport, sampling_report
 from sampled_seq_loss.losses.ctc import ctc_loss
@@ -12,9 +13,11 @@ from sampled_seq_loss.losses.masked_softmax import (
     masked_softmax,
 )
 from sampled_seq_loss.losses.sampled import sampled_softmax_loss
+from sampled_seq_loss.models.conversion.trainer import from_model
 from sampled_seq_loss.models.head import SampledSoftmax
 from sampled_seq_loss.models.model import SequenceModel
 from sampled_seq_loss.models.perplexity import Perplexity
+from sampled_seq_loss.models.plain_checkpoint import PlainModelCheckpoint
 from sampled_seq_loss.optimizers.loss_scaling import RowLossScaleOptimizer
 from sampled_seq_loss.optimizers.row_adam import RowAdam
 from sampled_seq_loss.sampling.bias import UnigramBias
@@ -38,6 +41,7 @@ __all__ = [
     "LearnedUnigramSampler",
     "LogUniformSampler",
     "Perplexity",
+    "PlainModelCheckpoint",
     "RowAdam",
     "RowLossScaleOptimizer",
     "SampleRequest",
@@ -49,11 +53,13 @@ __all__ = [
     "UniformSampler",
     "UnigramBias",
     "UnigramSampler",
+    "batch_by_tokens",
     "check_finite",
     "compat",
     "count_labels",
     "ctc_loss",
     "decode",
+    "from_model",
     "full_softmax_loss",
     "label_ranks",
     "masked_cross_entropy",

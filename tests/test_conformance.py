@@ -136,7 +136,20 @@ def fixed_sampler(request):
 def model(case):
     policy = case.table.dtype.name
     body = keras.Sequential([keras.Input([None, 3], dtype=policy), keras.layers.ReLU(dtype=policy)])
-    built = ssl.SequenceModel(body, case.head(sampler=fixed_sampler), dtype=policy)
+    return steps_of(case, ssl.SequenceModel(body, case.head(sampler=fixed_sampler), dtype=policy))
+
+
+def converted_model(case):
+    policy = case.table.dtype.name
+    dense = keras.layers.Dense(12, dtype=policy)
+    plain = keras.Sequential([keras.Input([None, 3], dtype=policy), dense])
+    dense.set_weights([TABLE.T, BIAS])
+    trainer = ssl.from_model(plain, 5, fixed_sampler)
+    case.tracked = [x.value for x in trainer.variables]
+    return steps_of(case, trainer)
+
+
+def steps_of(case, built):
     built.compile(keras.optimizers.SGD(1.0))
     built.optimizer.build(built.trainable_variables)
     case.tracked += [x.value for x in (*built.optimizer.variables, *built.metrics_variables)]
@@ -250,6 +263,7 @@ CASES = {
     ),
     "SampledSoftmax": layer,
     "SequenceModel": model,
+    "from_model": converted_model,
     "Perplexity": perplexity,
     "compat.sparse_softmax_cross_entropy": lambda case: (
         lambda y, hidden, w: compat.sparse_softmax_cross_entropy(y, case.logits(hidden), w)
@@ -262,7 +276,13 @@ CASES = {
 }
 REFERENCES = {"UnigramBias": unigram_bias_in_numpy, "SequenceModel": model_in_numpy}
 # They return NumPy arrays or Python objects, and so run in no graph.
-EAGER_ONLY = {"count_labels", "partition_corpus", "sampling_report"}
+EAGER_ONLY = {
+    "PlainModelCheckpoint",
+    "batch_by_tokens",
+    "count_labels",
+    "partition_corpus",
+    "sampling_report",
+}
 # They describe what the other names take or return.
 TYPES = {"Decoded", "Sampler", "SamplingReport", "TopK"}
 # They exist to raise errors, which XLA cannot.

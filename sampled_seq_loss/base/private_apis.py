@@ -5,7 +5,9 @@ Each has a test that fails if what it relies on moves.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
@@ -16,6 +18,8 @@ from tensorflow.python.eager.record import should_record_backprop
 from tensorflow.python.ops.variables import PartitionedVariable
 
 from sampled_seq_loss.base.types import Gradient, Nested, Structure, Variable
+
+Interceptor: TypeAlias = Callable[..., object]
 
 
 def in_xla() -> bool:
@@ -109,36 +113,56 @@ def set_untracked(layer: keras.Layer, name: str, value: object) -> None:
     object.__setattr__(layer, name, value)
 
 
-def pass_masks_on(body: keras.Layer) -> None:
+def mask_dropping_layers(body: keras.Layer) -> list[keras.Layer]:
     """In Keras 3.16 these layers compute their output's mask, but a flag has it thrown away."""
     kinds = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
-    for layer in layers_of(body):
-        if isinstance(layer, kinds):
-            layer.supports_masking = True
+    return [layer for layer in layers_of(body) if isinstance(layer, kinds)]
+
+
+def pass_masks_on(body: keras.Layer) -> None:
+    """Sets that flag."""
+    for layer in mask_dropping_layers(body):
+        layer.supports_masking = True
+
+
+class _InterceptedCall:
+    """Stands in for a layer's `call`. Each replica has a thread, and so its own interceptors."""
+
+    def __init__(self, layer: keras.Layer) -> None:
+        self.layer, self.call, self.was_patched = layer, layer.call, "call" in vars(layer)
+        self.interceptors: list[tuple[int, Interceptor]] = []
+        functools.update_wrapper(self, layer.call, updated=())
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        call = self.call
+        for thread, interceptor in list(self.interceptors):
+            if thread == threading.get_ident():
+                call = functools.partial(interceptor, self.layer, call)
+        return call(*args, **kwargs)
 
 
 @contextlib.contextmanager
-def observing_calls(
-    layers: Sequence[keras.Layer], observe: Callable[[keras.Layer, object, object], None]
-) -> Iterator[None]:
-    """Shows `observe` the first argument and the result of each `call` that is not patched yet."""
-
-    def observed(
-        layer: keras.Layer, call: Callable[..., object], /, *args: object, **kwargs: object
-    ) -> object:
-        result = call(*args, **kwargs)
-        observe(layer, next(iter([*args, *kwargs.values()]), None), result)
-        return result
-
-    unpatched = [layer for layer in layers if "call" not in vars(layer)]
-    for layer in unpatched:
-        wrapper = functools.partial(observed, layer, layer.call)
-        vars(layer)["call"] = functools.update_wrapper(wrapper, layer.call)
+def intercepting_calls(layers: Sequence[keras.Layer], interceptor: Interceptor) -> Iterator[None]:
+    """In this thread, `interceptor(layer, call, *args, **kwargs)` runs in place of each `call`."""
+    entry, patches = (threading.get_ident(), interceptor), []
+    for layer in dict.fromkeys(layers):
+        if not isinstance(vars(layer).get("call"), _InterceptedCall):
+            vars(layer)["call"] = _InterceptedCall(layer)
+        patches.append(vars(layer)["call"])
+        patches[-1].interceptors.append(entry)
     try:
         yield
     finally:
-        for layer in unpatched:
-            del vars(layer)["call"]
+        for patch in patches:
+            patch.interceptors.remove(entry)
+            if not patch.interceptors:
+                del vars(patch.layer)["call"]
+                vars(patch.layer).update({"call": patch.call} if patch.was_patched else {})
+
+
+def first_argument(args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    """The inputs of an intercepted call, which may come by name."""
+    return next(iter([*args, *kwargs.values()]), None)
 
 
 class ModelHooks:

@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.guards import nan_where
 from sampled_seq_loss.base.private_apis import as_compiled, function_of, rename_metric
-from sampled_seq_loss.base.runtime import current_runtime
-from sampled_seq_loss.base.types import Config, Flag
+from sampled_seq_loss.base.types import Config
 from sampled_seq_loss.batch.padding import is_ignored
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.models.findings import Findings, StepFunction
+from sampled_seq_loss.models.metric_inputs import MetricInputs
 from sampled_seq_loss.models.perplexity import Perplexity
 
 MetricLike: TypeAlias = str | keras.metrics.Metric | Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
@@ -37,10 +37,15 @@ class TokenMetrics:
     """The metrics of one `compile`."""
 
     def __init__(
-        self, metrics: Sequence[MetricLike] | None, weighted_metrics: Sequence[MetricLike] | None
+        self,
+        metrics: Sequence[MetricLike] | None,
+        weighted_metrics: Sequence[MetricLike] | None,
+        inputs: MetricInputs | None = None,
     ) -> None:
-        self._plain = _read_metrics("metrics", metrics)
-        self._weighted = _read_metrics("weighted_metrics", weighted_metrics)
+        """`inputs` are those that the metrics were written for, if not ids and logits."""
+        self._inputs, on_logits = inputs or MetricInputs(), inputs is None
+        self._plain = _read_metrics("metrics", metrics, on_logits)
+        self._weighted = _read_metrics("weighted_metrics", weighted_metrics, on_logits)
         taken = ["loss", *(metric.name for metric in self._plain)]
         for metric in self._weighted:
             if metric.name in taken and metric not in self._plain:
@@ -50,6 +55,12 @@ class TokenMetrics:
             raise ValueError(f"Each metric must have its own `name`. Received: {taken[1:]}.")
         self.for_keras = as_compiled([*self._plain, *self._weighted])
         self._ties, self._may_warn = Findings([], tf.int64), True
+
+    def require_chunks(self, vocab_size: int) -> None:
+        """Refuses a metric whose value depends on how the tokens are grouped."""
+        for metric in (*self._plain, *self._weighted):
+            if not isinstance(metric, Perplexity):
+                self._inputs.require_chunks(metric, vocab_size)
 
     def warning(self, function: StepFunction, strategy: tf.distribute.Strategy) -> StepFunction:
         """Wraps a Keras step function, to warn once if ties decide a top-k accuracy."""
@@ -92,7 +103,7 @@ class TokenMetrics:
             total = tf.reduce_sum(tf.math.multiply_no_nan(losses, shares))
             metric.update_from_sum(total, tf.reduce_sum(shares))
         if on_logits:
-            self._ties.keep(_update_in_chunks(on_logits, tokens, vocab_size, project))
+            self._ties.keep(_update_in_chunks(on_logits, tokens, vocab_size, project, self._inputs))
 
 
 def _update_in_chunks(
@@ -100,6 +111,7 @@ def _update_in_chunks(
     tokens: Tokens,
     vocab_size: int,
     project: Callable[..., tf.Tensor],
+    inputs: MetricInputs,
 ) -> tf.Tensor:
     """Updates each metric with its `[L]` weights. Returns the hits that only a tie made."""
     size, owners = tf.size(tokens.labels), tokens.owners()
@@ -115,7 +127,7 @@ def _update_in_chunks(
         labels = tf.gather(tokens.labels, places)
         for metric, weights in pairs:
             shares = tf.where(inside, tf.gather(weights, places), 0)
-            _update(metric, labels, logits, shares)
+            inputs.update(metric, labels, logits, shares)
             if k := _k_of(metric):
                 own = tf.gather(logits, labels[:, None], batch_dims=1)
                 above, level = (tf.math.count_nonzero(x, 1) for x in (logits > own, logits >= own))
@@ -124,43 +136,6 @@ def _update_in_chunks(
 
     start = [0, tf.constant(0, tf.int64)]
     return tf.while_loop(lambda start, _: start < size, add_chunk, start, parallel_iterations=1)[1]
-
-
-def _update(
-    metric: keras.metrics.Metric, labels: tf.Tensor, logits: tf.Tensor, shares: tf.Tensor
-) -> None:
-    try:
-        if type(metric) is keras.metrics.MeanMetricWrapper:
-            # As in Keras, the function gets both in the metric's type.
-            inputs = (tf.cast(x, metric.dtype) for x in (labels, logits))
-            values, is_masked = _for_each_token(function_of(metric), *inputs)
-            shares = tf.where(is_masked, tf.zeros_like(shares), shares)
-            values = tf.where(tf.not_equal(shares, 0), values, tf.zeros([], values.dtype))
-            keras.metrics.Mean.update_state(metric, values, sample_weight=shares)
-        else:
-            metric.update_state(labels, logits, sample_weight=shares)
-    except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
-        raise ValueError(
-            f"The metric {metric.name!r} must take the real tokens as [N] ids and [N, V] logits. "
-            f"Received: this error from it. {error}"
-        ) from error
-
-
-def _for_each_token(
-    function: Callable[..., tf.Tensor], labels: tf.Tensor, logits: tf.Tensor
-) -> tuple[tf.Tensor, Flag]:
-    """The `[N]` values of a metric's function, and the tokens that it has masked itself."""
-    values = tf.convert_to_tensor(function(labels, logits))
-    if values.shape.rank:
-        axes = list(range(1, values.shape.rank))
-        return (tf.reduce_mean(tf.cast(values, logits.dtype), axes) if axes else values), False
-    if current_runtime().compiled:  # The chunk has filling, which must not enter the mean.
-        each = labels[:, None], logits[:, None]
-        values = tf.map_fn(lambda token: function(*token), each, fn_output_signature=values.dtype)
-    values = tf.broadcast_to(values, tf.shape(labels))
-    # A scalar is a mean over the tokens. If the function masks all of them, it is 0 / 0.
-    is_nan = tf.math.is_nan(tf.cast(values, logits.dtype))
-    return values, is_nan & ~tf.reduce_any(tf.math.is_nan(logits), 1)
 
 
 def _k_of(metric: keras.metrics.Metric) -> int | None:
@@ -176,20 +151,20 @@ def _k_of(metric: keras.metrics.Metric) -> int | None:
 
 
 def _read_metrics(
-    name: str, identifiers: Sequence[MetricLike] | None
+    name: str, identifiers: Sequence[MetricLike] | None, on_logits: bool
 ) -> list[keras.metrics.Metric]:
     if identifiers is None:
         return []
     if not isinstance(identifiers, list | tuple):
         raise TypeError(f"`{name}` must be a list. Received: {identifiers!r}.")
-    return [_read_metric(name, identifier) for identifier in identifiers]
+    return [_read_metric(name, identifier, on_logits) for identifier in identifiers]
 
 
-def _read_metric(name: str, identifier: MetricLike) -> keras.metrics.Metric:
+def _read_metric(name: str, identifier: MetricLike, on_logits: bool) -> keras.metrics.Metric:
     if identifier in ("accuracy", "acc"):
         return keras.metrics.SparseCategoricalAccuracy(identifier)
     metric = Perplexity() if identifier == "perplexity" else keras.metrics.get(identifier)
-    if not _takes_ids_and_logits(metric):
+    if on_logits and not _takes_ids_and_logits(metric):
         raise ValueError(
             f"Each of `{name}` gets ids and logits. Of Keras's own, that suits the sparse "
             "accuracies, and keras.metrics.SparseCategoricalCrossentropy(from_logits=True). "
@@ -198,6 +173,7 @@ def _read_metric(name: str, identifier: MetricLike) -> keras.metrics.Metric:
     if isinstance(metric, keras.metrics.Metric):
         return metric
     label = identifier if isinstance(identifier, str) else getattr(metric, "__name__", None)
+    label = label or getattr(metric, "name", None)  # A loss has one.
     return keras.metrics.MeanMetricWrapper(metric, name=label)
 
 

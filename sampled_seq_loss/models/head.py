@@ -71,7 +71,7 @@ _OPTIONAL = dict.fromkeys(("soft_cap", "remove_accidental_hits", *_RULES)) | {"z
 # Those that a config describes, and does not hold as they are.
 _OBJECTS = ("sampler", "tie_to", "embeddings_initializer", "bias_initializer")
 # Finite, since `tf.math.in_top_k` counts every row that has an infinity as a miss.
-_EXCLUDED_LOGIT = -1e30
+EXCLUDED_LOGIT = -1e30
 
 
 @serializable
@@ -208,29 +208,8 @@ class SampledSoftmax(keras.layers.Layer):
         """Creates the variables for hidden states of this shape."""
         if self.built:
             return
-        width = tying.read_width(input_shape, self.tie_to, LOSS_NAMES)
-        if self.tie_to is None:
-            shape = self.vocab_size, width
-            self._table = self._add(
-                "embeddings",
-                shape,
-                self.embeddings_initializer,
-                regularizer=self.embeddings_regularizer,
-                constraint=self.embeddings_constraint,
-            )
-        elif not self.tie_to.built:
-            self.tie_to.build((None,))
-        if self.tie_to is not None:
-            tying.warn_of_other_logits(self.tie_to, self._logits_of_tie)
-        self.bias = None
-        if self.use_bias:
-            self.bias = self._add(
-                "bias",
-                (self.vocab_size,),
-                self._start_of_bias(),
-                regularizer=self.bias_regularizer,
-                constraint=self.bias_constraint,
-            )
+        self._build_table(tying.read_width(input_shape, self.tie_to, LOSS_NAMES))
+        self._build_bias()
         for name in self._frozen:
             getattr(self, name).trainable = False
         # Weights, since Keras saves no SeedGenerator; scalars, since a partitioner splits a pair.
@@ -246,6 +225,35 @@ class SampledSoftmax(keras.layers.Layer):
             )
             for name, value in (("seed", seed), ("draws", 0))
         )
+
+    def _build_table(self, width: int) -> None:
+        if self.tie_to is None:
+            self._table = self._add(
+                "embeddings",
+                (self.vocab_size, width),
+                self.embeddings_initializer,
+                regularizer=self.embeddings_regularizer,
+                constraint=self.embeddings_constraint,
+            )
+            return
+        if not self.tie_to.built:
+            self.tie_to.build((None,))
+        tying.warn_of_other_logits(self.tie_to, self._logits_of_tie)
+
+    def _build_bias(self) -> None:
+        self.bias = None
+        if self.use_bias:
+            self.bias = self._add(
+                "bias",
+                (self.vocab_size,),
+                self._start_of_bias(),
+                regularizer=self.bias_regularizer,
+                constraint=self.bias_constraint,
+            )
+
+    def _own_variables(self) -> dict[str, keras.Variable]:
+        own = {"embeddings": self._table} if self.tie_to is None else {}
+        return own | ({"bias": self.bias} if self.use_bias else {})
 
     def _start_of_bias(self) -> InitializerLike:
         if self.bias_initializer is not None:
@@ -293,7 +301,7 @@ class SampledSoftmax(keras.layers.Layer):
     ) -> tf.Tensor:
         projection, dropped = read_projection(layer, hidden), None
         table = projection.table
-        scorer = dataclasses.replace(projection.scorer, dropped_logit=_EXCLUDED_LOGIT)
+        scorer = dataclasses.replace(projection.scorer, dropped_logit=EXCLUDED_LOGIT)
         if exclude is not None:
             exclusion = Exclusion.shared(tf.constant(exclude, tf.int32), projection.runtime)
             dropped = exclusion.mask(0, self.vocab_size)
@@ -390,8 +398,7 @@ class SampledSoftmax(keras.layers.Layer):
                 del config[name]
         if self._reads_reverse_table:
             config["reverse_table"] = True
-        own = {"embeddings": self._table} if self.built and self.tie_to is None else {}
-        own |= {"bias": self.bias} if self.built and self.use_bias else {}
+        own = self._own_variables() if self.built else {}
         if self.trainable and (frozen := [name for name, x in own.items() if not x.trainable]):
             config["frozen"] = frozen
         return super().get_config() | keras.saving.serialize_keras_object(config)

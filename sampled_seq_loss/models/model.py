@@ -36,11 +36,13 @@ from sampled_seq_loss.models.model_inputs import (
     Specs,
     declared_inputs,
     embeddings_of,
+    is_stateful,
     pad_ragged,
     serving_signature,
     symbolic,
     with_known_rank,
 )
+from sampled_seq_loss.models.plain_model import plain_model
 from sampled_seq_loss.models.recording import Recording
 from sampled_seq_loss.models.step_check import Step, StepCheck
 from sampled_seq_loss.models.tying import read_width
@@ -167,8 +169,7 @@ class SequenceModel(ModelHooks, keras.Model):
         return super().__call__(inputs, *args, **kwargs)
 
     def _build_for(self, inputs: Nested | Specs) -> None:
-        stateful = any(getattr(layer, "stateful", False) for layer in layers_of(self.body))
-        self._untracked.inputs = symbolic(pad_ragged(inputs, self.body), keep_batch_size=stateful)
+        self._untracked.inputs = symbolic(pad_ragged(inputs, self.body), is_stateful(self.body))
         with tf.init_scope():
             self.build(None)
 
@@ -182,9 +183,9 @@ class SequenceModel(ModelHooks, keras.Model):
             self._untracked.inputs = keras.tree.map_shape_structure(
                 lambda shape: keras.KerasTensor(shape, "int32"), input_shape
             )
-        pass_masks_on(self.body)
+        self._pass_masks_on()
         outputs = keras.tree.flatten(self.body(symbolic(self._untracked.inputs)))
-        pass_masks_on(self.body)  # Now for the layers that the call made.
+        self._pass_masks_on()  # Now for the layers that the call made.
         if len(outputs) != 1:
             raise ValueError(f"`body` must have one output, [B, T, H]. Received: {len(outputs)}.")
         if self.likely is not None:
@@ -193,6 +194,9 @@ class SequenceModel(ModelHooks, keras.Model):
             read_width(outputs[0].shape, self.head.tie_to, _NAMES)
         warn_of_double_projection(outputs[0].shape, self.head)
         self.head.build(outputs[0].shape)
+
+    def _pass_masks_on(self) -> None:
+        pass_masks_on(self.body)
 
     def call(
         self, inputs: Nested, training: bool | None = None, logits: bool = True
@@ -231,12 +235,17 @@ class SequenceModel(ModelHooks, keras.Model):
                 f"None; for further terms use `add_loss`. Received: {loss!r} and {loss_weights!r}."
             )
         with self.distribute_strategy.scope():
-            token_metrics = TokenMetrics(metrics, weighted_metrics)
+            token_metrics = self._read_metrics(metrics, weighted_metrics)
         given = keras.optimizers.get(optimizer)
         super().compile(given, None, None, None, None, *args, **kwargs)
         if self.optimizer is not given:  # Keras added its own loss scaling.
             self.optimizer = RowLossScaleOptimizer(given, name=self.optimizer.name)
         self._untracked.metrics = token_metrics
+
+    def _read_metrics(
+        self, metrics: Sequence[MetricLike] | None, weighted_metrics: Sequence[MetricLike] | None
+    ) -> TokenMetrics:
+        return TokenMetrics(metrics, weighted_metrics)
 
     @property
     def metrics(self) -> list[keras.metrics.Metric]:
@@ -361,6 +370,16 @@ class SequenceModel(ModelHooks, keras.Model):
         tracker.update_state(mean + sum(added), sample_weight=tf.reduce_sum(tokens.weights))
         return _Scored(mean, added, losses, tokens)
 
+    def to_model(self) -> keras.Model:
+        """A plain Keras model with the same logits, which loads without this library.
+
+        For a trainer from `from_model`, it is the model that you converted, brought up to date.
+        Otherwise it is a new one, of the body itself and a copy of the head's weights. That copy
+        does not follow further training, so call this again afterwards.
+        """
+        (signature,) = self._serving_signature()
+        return plain_model(self.body, self.head, signature)
+
     def save(self, *args: Any, **kwargs: Any) -> None:
         """Saves the model as Keras does. One that cannot be saved leaves an old file intact."""
         # Keras empties the old file before it finds out that, say, a sampler has no config.
@@ -380,7 +399,9 @@ class SequenceModel(ModelHooks, keras.Model):
 
     def _serving_signature(self) -> list[Specs]:
         if not self.built:
-            raise ValueError("Only a built model can be exported. Call or fit it first.")
+            raise ValueError(
+                "Only a built model can be exported or converted. Call or fit it first."
+            )
         if self._untracked.any_length:
             return serving_signature(self._untracked.inputs, any_length=True)
         return serving_signature(declared_inputs(self.body), any_length=False)

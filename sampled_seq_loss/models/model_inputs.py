@@ -19,6 +19,11 @@ def embeddings_of(body: keras.Layer) -> list[keras.layers.Embedding]:
     return [layer for layer in layers_of(body) if isinstance(layer, keras.layers.Embedding)]
 
 
+def is_stateful(body: keras.Layer) -> bool:
+    """Whether `body` keeps a state for each row, which fixes its batch size."""
+    return any(getattr(layer, "stateful", False) for layer in layers_of(body))
+
+
 def declared_inputs(body: keras.Layer) -> Specs | None:
     """The structure of the `keras.Input`s that `body` was made from, or None."""
     if isinstance(body, keras.Function):

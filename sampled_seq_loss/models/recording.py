@@ -1,13 +1,13 @@
 """What a forward pass leaves behind, for the checks of a step."""
 
 import contextlib
-import threading
+from collections.abc import Callable
 
 import keras
 import tensorflow as tf
 
 from sampled_seq_loss.base.guards import fail_if
-from sampled_seq_loss.base.private_apis import observing_calls, unwrap_variable
+from sampled_seq_loss.base.private_apis import first_argument, intercepting_calls, unwrap_variable
 from sampled_seq_loss.base.tensors import widen
 from sampled_seq_loss.base.types import Flag
 from sampled_seq_loss.diagnostics.faults import is_float
@@ -32,12 +32,14 @@ class Recording:
         self, keeps_outputs: bool, checks_ids: bool
     ) -> contextlib.AbstractContextManager[None]:
         """Follows the calls inside, to keep their outputs or to check what embeddings look up."""
-        thread, graph = threading.get_ident(), tf.compat.v1.get_default_graph()
+        graph = tf.compat.v1.get_default_graph()
 
-        def record(layer: keras.Layer, inputs: object, result: object) -> None:
-            # Not another replica's, nor those inside a loop.
-            if threading.get_ident() != thread or tf.compat.v1.get_default_graph() is not graph:
-                return
+        def record(
+            layer: keras.Layer, call: Callable[..., object], /, *args: object, **kwargs: object
+        ) -> object:
+            inputs, result = first_argument(args, kwargs), call(*args, **kwargs)
+            if tf.compat.v1.get_default_graph() is not graph:  # Inside a loop.
+                return result
             if checks_ids and _is_lookup(layer, inputs, result):
                 self.has_bad_ids |= _check_ids(layer, inputs)
             for x in tf.nest.flatten(result) if keeps_outputs else []:
@@ -45,10 +47,11 @@ class Recording:
                 if usable and not any(x is known for known in self.outputs):
                     self.names.append(layer.name)
                     self.outputs.append(x)
+            return result
 
         cells = [layer.cell for layer in self._layers if isinstance(layer, keras.layers.RNN)]
         followed = [x for x in self._layers if keeps_outputs or has_keras_lookup(x)]
-        return observing_calls([layer for layer in followed if layer not in cells], record)
+        return intercepting_calls([layer for layer in followed if layer not in cells], record)
 
     def value_before(self, variable: keras.Variable) -> tf.Tensor | tf.Variable:
         """The variable as the forward pass found it."""

@@ -48,6 +48,11 @@ def read_width(shape: Shape, tie_to: keras.layers.Embedding | None, names: Argum
 
 
 # Keras and KerasHub each have a ReversibleEmbedding, so these go by its attributes.
+def is_reversible(layer: keras.Layer) -> bool:
+    """Whether `layer` is an embedding that also makes logits."""
+    return isinstance(layer, keras.layers.Embedding) and hasattr(layer, "tie_weights")
+
+
 def cap_of(tie_to: keras.layers.Embedding | None) -> float | None:
     """The soft cap of the layer's own logits."""
     return getattr(tie_to, "logit_soft_cap", None)
@@ -63,30 +68,40 @@ def reverse_table(tie_to: keras.layers.Embedding) -> tf.Tensor:
     return with_dense_gradient(tf.transpose(unwrap_variable(tie_to.reverse_embeddings)))
 
 
+def has_keras_call(layer: keras.Layer) -> bool:
+    """Whether the layer's `call` is Keras's own."""
+    caller = next(kind for kind in type(layer).__mro__ if "call" in vars(kind))
+    return caller.__module__.startswith("keras.")
+
+
 def has_keras_lookup(layer: keras.Layer) -> bool:
     """Whether `layer` is an embedding whose `call` is Keras's own."""
-    caller = next(kind for kind in type(layer).__mro__ if "call" in vars(kind))
-    return isinstance(layer, keras.layers.Embedding) and caller.__module__.startswith("keras.")
+    return isinstance(layer, keras.layers.Embedding) and has_keras_call(layer)
+
+
+def is_like_table(
+    tie_to: keras.layers.Embedding, logits_of: Callable[[tf.Tensor], tf.Tensor]
+) -> bool:
+    """False if a subclass computes something that `logits_of`, from its table alone, does not."""
+    if has_keras_lookup(tie_to):
+        return True
+    with tf.init_scope():
+        if not tf.executing_eagerly():
+            return True
+        try:
+            with keras.StatelessScope(_as_if_trained(tie_to)):
+                if is_reversible(tie_to):
+                    return _has_logits(tie_to, logits_of)
+                return _only_scales_and_shifts(tie_to)
+        except (TypeError, ValueError, tf.errors.InvalidArgumentError):
+            return False  # It needs other inputs than ids, or gives another shape.
 
 
 def warn_of_other_logits(
     tie_to: keras.layers.Embedding, logits_of: Callable[[tf.Tensor], tf.Tensor]
 ) -> None:
-    """Warns if a subclass computes something that `logits_of`, from its table alone, does not."""
-    if has_keras_lookup(tie_to):
-        return
-    with tf.init_scope():
-        if not tf.executing_eagerly():
-            return
-        try:
-            with keras.StatelessScope(_as_if_trained(tie_to)):
-                reverses = hasattr(tie_to, "tie_weights")
-                agrees = (
-                    _has_logits(tie_to, logits_of) if reverses else _only_scales_and_shifts(tie_to)
-                )
-        except (TypeError, ValueError, tf.errors.InvalidArgumentError):
-            agrees = False  # It needs other inputs than ids, or gives another shape.
-    if not agrees:
+    """Warns unless `is_like_table`."""
+    if not is_like_table(tie_to, logits_of):
         warnings.warn(
             f"`tie_to` is a {type(tie_to).__name__}, whose `call` gives something other than its "
             "table would. The head scores with the raw table alone, so its logits leave that out.",

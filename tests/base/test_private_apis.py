@@ -1,5 +1,7 @@
 """These fail if a private API that the library relies on moves."""
 
+import concurrent.futures
+
 import keras
 import numpy as np
 import pytest
@@ -132,13 +134,27 @@ def test_pass_masks_on():
     assert private_apis.keras_mask(hidden).numpy().tolist() == [[True, False]]
 
 
-def test_observing_calls_ends_with_its_block():
-    layer, seen = keras.layers.ReLU(), []
-    with private_apis.observing_calls([layer], lambda *call: seen.append(call)):
-        layer(tf.constant([-1.0, 2.0]))
-    layer(tf.constant([3.0]))
-    found = [(who, x.numpy().tolist(), y.numpy().tolist()) for who, x, y in seen]
-    assert found == [(layer, [-1, 2], [0, 2])]
+def test_intercepting_calls_ends_with_its_block():
+    layer = keras.layers.ReLU()
+    with private_apis.intercepting_calls([layer], lambda _, call, x: call(x) + 1):
+        with private_apis.intercepting_calls([layer], lambda _, call, x: call(x) * 2):
+            assert layer(tf.constant(3.0)) == 8
+        assert layer(tf.constant(3.0)) == 4
+    assert layer(tf.constant(3.0)) == 3 and "call" not in vars(layer)
+
+
+def test_each_thread_intercepts_its_own_calls():
+    """Replicas take turns, so one may leave its block while another is still in its own."""
+    layer, x = keras.layers.ReLU(), tf.constant(3.0)
+    theirs = private_apis.intercepting_calls([layer], lambda _, call, x: call(x) * 2)
+    with concurrent.futures.ThreadPoolExecutor(1) as other:
+        with private_apis.intercepting_calls([layer], lambda _, call, x: call(x) + 1):
+            assert other.submit(layer, x).result() == 3
+            other.submit(theirs.__enter__).result()
+            assert layer(x) == 4
+        assert other.submit(layer, x).result() == 6
+        other.submit(theirs.__exit__, None, None, None).result()
+    assert "call" not in vars(layer)
 
 
 def test_in_update():

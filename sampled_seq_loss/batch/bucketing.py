@@ -1,0 +1,132 @@
+"""Batches of similar lengths, so that the body pays for little padding."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from sampled_seq_loss.base.checks import require_int
+from sampled_seq_loss.base.guards import fail_if
+from sampled_seq_loss.base.types import Nested
+
+# Under XLA each length costs a compilation, so they lie closest where most sentences are.
+_SHORT_LENGTHS = (4, 6, 8, 10, 12, 15, 19, 24, 30, 38, 48, 64, 80, 104, 128, 176, 256, 352)
+_MOST_TOKENS = 2**30
+
+
+def batch_by_tokens(
+    dataset: tf.data.Dataset,
+    max_tokens: int,
+    *,
+    max_length: int | None = None,
+    padding_values: Nested | str | bytes = 0,
+) -> tf.data.Dataset:
+    """Groups examples of similar lengths into padded batches of at most `max_tokens` steps.
+
+    A tensor whose first axis has an unknown size is a sequence, and an example is as long as its
+    longest sequence. All sequences of a batch are padded on the right to one length. Up to 3,072
+    steps there are 24 such lengths. Every example comes once, so the last batch of each length may
+    have fewer rows. Shuffle the examples first.
+
+    Args:
+        dataset: Unbatched examples, each a tensor or any nested structure of them.
+        max_tokens: The most steps in a batch's tensor, as rows times length, padding included.
+        max_length: The most steps in a sequence, by default `max_tokens`. A longer one raises an
+            error when the dataset reaches it.
+        padding_values: One value for all tensors, or one for each in the structure of an example.
+            For strings, 0 stands for the empty string.
+
+    Returns:
+        A dataset of batches, in the structure of the examples.
+
+    Examples:
+        >>> rows = tf.ragged.constant([[1, 2, 3], [4, 5, 6, 7, 8], [9]])
+        >>> for batch in batch_by_tokens(tf.data.Dataset.from_tensor_slices(rows), max_tokens=8):
+        ...     print(batch.numpy().tolist())
+        [[4, 5, 6, 7, 8, 0]]
+        [[1, 2, 3, 0], [9, 0, 0, 0]]
+    """
+    if not isinstance(dataset, tf.data.Dataset):
+        raise TypeError(
+            f"`dataset` must be a tf.data.Dataset. Received: a {type(dataset).__name__}."
+        )
+    max_tokens = require_int("max_tokens", max_tokens, 1, _MOST_TOKENS)
+    longest = require_int(
+        "max_length", max_tokens if max_length is None else max_length, 1, max_tokens
+    )
+    # This also turns the rows of a ragged tensor into dense ones.
+    flat = dataset.map(lambda *example: tuple(tf.nest.flatten(example)))
+    sequences = _find_sequences(flat.element_spec)
+    message = (
+        f"Each example of `dataset` must have at most max_length={longest} steps. "
+        "Received: one of {length}."
+    )
+
+    def length_of(*example: tf.Tensor) -> tf.Tensor:
+        length = tf.reduce_max([tf.shape(example[place])[0] for place in sequences])
+        return tf.where(fail_if(length > longest, message, length=length), 0, length)
+
+    lengths = [*itertools.takewhile(lambda length: length < longest, _lengths()), longest]
+    batches = flat.bucket_by_sequence_length(
+        tf.autograph.experimental.do_not_convert(length_of),
+        [length + 1 for length in lengths],
+        [*(max_tokens // length for length in lengths), 1],  # No example reaches the last bucket.
+        padding_values=_read_padding(padding_values, dataset.element_spec, flat.element_spec),
+        pad_to_bucket_boundary=True,
+    )
+    return batches.map(lambda *batch: tf.nest.pack_sequence_as(dataset.element_spec, batch))
+
+
+def _lengths() -> Iterator[int]:
+    yield from _SHORT_LENGTHS
+    for power in itertools.count(8):
+        yield from (2 << power, 3 << power)
+
+
+def _find_sequences(specs: tuple[tf.TypeSpec, ...]) -> list[int]:
+    """The positions of the tensors that give an example its length."""
+    for spec in specs:
+        if not isinstance(spec, tf.TensorSpec) or not spec.shape[1:].is_fully_defined():
+            raise ValueError(
+                "`dataset` must hold unbatched, dense tensors, in which only the first axis may "
+                f"have an unknown size. Received: {spec}. Call `unbatch` if it is batched, or set "
+                "the shape with tf.ensure_shape."
+            )
+    sizes = {place: spec.shape[0] for place, spec in enumerate(specs) if spec.shape.rank}
+    if not sizes:
+        raise ValueError(f"`dataset` must hold sequences. Received: only scalars, {specs}.")
+    # Beside a sequence, a tensor of fixed size is a vector of features.
+    return [place for place, size in sizes.items() if size is None] or list(sizes)
+
+
+def _read_padding(
+    given: Nested | str | bytes, structure: Nested, specs: tuple[tf.TensorSpec, ...]
+) -> tuple[tf.Tensor, ...]:
+    if not tf.nest.is_nested(given):
+        return tuple(_as_filling(given, spec.dtype) for spec in specs)
+    try:
+        tf.nest.assert_same_structure(structure, given, check_types=False)
+    except ValueError:
+        raise ValueError(
+            "`padding_values` must be one value, or have the structure of an example, "
+            f"{structure}. Received: {given!r}."
+        ) from None
+    pairs = zip(tf.nest.flatten(given), specs, strict=True)
+    return tuple(_as_filling(value, spec.dtype) for value, spec in pairs)
+
+
+def _as_filling(given: object, dtype: tf.DType) -> tf.Tensor:
+    value = np.asarray(given)
+    is_text, is_number = value.dtype.kind in "SUO", value.dtype.kind in "biuf"
+    if value.ndim == 0 and given is not None:
+        if dtype == tf.string and (is_text or value == 0):
+            return tf.constant(value.item() or "")
+        if dtype != tf.string and is_number:
+            cast = value.astype(dtype.as_numpy_dtype)
+            if dtype.is_floating or cast == value:
+                return tf.constant(cast)
+    raise ValueError(
+        f"`padding_values` must give each tensor a scalar of its type. Received: {given!r} for a "
+        f"tensor of {dtype.name}. Pass a value for each tensor, in the structure of an example."
+    )

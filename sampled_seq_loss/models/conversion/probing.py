@@ -1,0 +1,158 @@
+"""Runs a model on a small batch, to learn where its logits come from and what happens to them.
+
+Nothing here changes the model: each call is in a `StatelessScope`.
+"""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from sampled_seq_loss.base.private_apis import (
+    first_argument,
+    intercepting_calls,
+    keras_mask,
+    layers_of,
+    mask_dropping_layers,
+)
+from sampled_seq_loss.base.types import Nested
+from sampled_seq_loss.models.conversion.example_inputs import possible_inputs
+from sampled_seq_loss.models.conversion.final_layer import KINDS, FinalLayer, final_layers_in
+from sampled_seq_loss.models.conversion.tail import read_tail
+from sampled_seq_loss.models.conversion.trunk import Cut, Trunk, run_to
+from sampled_seq_loss.models.model_inputs import declared_inputs, is_stateful, symbolic
+
+# What a model raises for inputs of a type or shape that it was not written for.
+_UNFIT_INPUT = (TypeError, ValueError, LookupError, tf.errors.OpError)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Projection:
+    """One call of a layer that may be the final one."""
+
+    final: FinalLayer
+    states: tf.Tensor
+    logits: tf.TensorSpec
+
+
+def find_trunk(model: keras.Model, projection: keras.Layer | str | None, example: Nested) -> Trunk:
+    """The model without its final layer. Raises if a head could not take that layer's place."""
+    finals = final_layers_in(model)
+    named = None if projection is None else _find_named(model, finals, projection)
+    with warnings.catch_warnings():  # The model's own warnings come again when it trains.
+        warnings.simplefilter("ignore")
+        inputs, width, calls = _run_once(model, finals, example)
+        call = _last_projection(model, calls, width, named)
+        call.final.check()
+        tail = read_tail(model, call.final, inputs, call.logits)
+        mask_source = _find_mask_source(model, call.final, inputs)
+    place = finals.index(call.final), call.states.shape.rank, call.states.dtype.name
+    cut = Cut(*place, tail.ending, tail.added_bias, mask_source, tail.reads_matrix)
+    declared = declared_inputs(model)
+    return Trunk(model, cut, symbolic(inputs if declared is None else declared, is_stateful(model)))
+
+
+def _find_named(
+    model: keras.Model, finals: list[FinalLayer], projection: keras.Layer | str
+) -> FinalLayer:
+    matches = [
+        final
+        for final in finals
+        if any(projection in (layer, layer.name) for layer in (final.layer, final.owner))
+    ]
+    if len(matches) != 1:
+        raise ValueError(
+            f"`projection` must be one {KINDS} in {model.name!r}, or its name. Received: "
+            f"{projection!r}, which fits {len(matches)} of {[x.layer.name for x in finals]}."
+        )
+    return matches[0]
+
+
+def _run_once(
+    model: keras.Model, finals: list[FinalLayer], example: Nested
+) -> tuple[Nested, int, list[_Projection]]:
+    """Inputs that the model accepts, the width of its output, and its calls of `finals`."""
+    calls: list[_Projection] = []
+
+    def note(
+        layer: keras.Layer, call: Callable[..., object], /, *args: Any, **kwargs: Any
+    ) -> object:
+        final, result = FinalLayer(layer), call(*args, **kwargs)
+        if final.projects(kwargs) and tf.executing_eagerly():
+            states = first_argument(args, kwargs)
+            calls.append(_Projection(final, states, tf.TensorSpec.from_tensor(result)))
+        return result
+
+    errors = []
+    given = [keras.tree.map_structure(tf.convert_to_tensor, example)] if example is not None else []
+    for inputs in given or possible_inputs(model):
+        calls.clear()
+        try:
+            with keras.StatelessScope(), intercepting_calls([x.layer for x in finals], note):
+                outputs = keras.tree.flatten(model(inputs, training=False))
+        except _UNFIT_INPUT as error:
+            errors.append(error)
+            continue
+        if len(outputs) != 1 or len(outputs[0].shape) not in (2, 3):
+            raise ValueError(
+                "`model` must have one output, [B, T, V] or [B, V]. Received: "
+                f"{model.name!r}, with the shapes {[tuple(x.shape) for x in outputs]}."
+            )
+        return inputs, outputs[0].shape[-1], calls
+    advice = "" if given else " Pass a batch of real inputs as `example`."
+    raise ValueError(
+        f"`model` must run on {'`example`' if given else 'made-up inputs'}, which shows where its "
+        f"logits come from.{advice} Received: this error from {model.name!r}. {errors[0]}"
+    ) from errors[0]
+
+
+def _last_projection(
+    model: keras.Model, calls: list[_Projection], width: int, named: FinalLayer | None
+) -> _Projection:
+    quantised = [x for x in final_layers_in(model) if x.owner.quantization_mode]
+    for final in quantised:  # Keras runs another method for these, so their calls are not seen.
+        if final == named or (named is None and width in final.matrix.shape):
+            final.check()
+    fitting = [x for x in calls if (x.final == named if named else x.logits.shape[-1] == width)]
+    if not fitting:
+        wanted = f"`projection`, {named.layer.name!r}" if named else f"a {KINDS} with {width} units"
+        raise ValueError(
+            f"`model` must get its logits from {wanted}, outside any tf.function or loop of its "
+            f"own. Received: {model.name!r}, which makes no such call. Its last layer is "
+            f"{layers_of(model)[-1].name!r}. For any other ending, join the rest of the model to a "
+            "SampledSoftmax in a SequenceModel."
+        )
+    return fitting[-1]
+
+
+def _find_mask_source(model: keras.Model, final: FinalLayer, inputs: Nested) -> int | None:
+    """The layer whose mask would reach `final`, if Keras's recurrent layers passed masks on.
+
+    Making them do so for good could change the model's logits, so the trunk takes the mask there.
+    """
+    layers = mask_dropping_layers(model)
+    if all(layer.supports_masking for layer in layers):
+        return None
+    with contextlib.suppress(*_UNFIT_INPUT), keras.StatelessScope(), _passing_masks(layers):
+        states, masks = run_to(final, model, inputs, False, layers)
+        for layer, mask in masks:
+            if np.array_equal(mask, keras_mask(states)):
+                return layers.index(layer)
+    return None
+
+
+@contextlib.contextmanager
+def _passing_masks(layers: list[keras.Layer]) -> Iterator[None]:
+    dropping = [layer for layer in layers if not layer.supports_masking]
+    try:
+        for layer in dropping:
+            layer.supports_masking = True
+        yield
+    finally:
+        for layer in dropping:
+            layer.supports_masking = False
