@@ -2,13 +2,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 OLDEST_VENV ?= .venv-oldest
+HUB_VENV ?= .venv-hub
 JAX_VENV ?= .venv-jax
 # The oldest TensorFlow and Keras that setup.cfg allows. They need Python 3.10 to 3.12.
 OLDEST := 'tensorflow==2.16.*' 'keras==3.10.*'
 # What `test-oldest` runs: where the library meets Keras, private APIs, and every way of running.
 OLDEST_TESTS ?= tests/test_conformance.py tests/test_released_files.py tests/test_released_signatures.py \
 	tests/base/test_private_apis.py tests/models/test_model_saving.py tests/models/test_model.py \
-	tests/optimizers/test_row_adam.py
+	tests/models/conversion tests/batch/test_bucketing.py tests/optimizers/test_row_adam.py
 # What `test-quick` runs: every subpackage's numbers and errors, without the costly ways of running.
 QUICK_TESTS ?= sampled_seq_loss tests/test_public_names.py tests/base/test_checks.py tests/batch \
 	tests/projection tests/sampling/test_samplers.py tests/sampling/test_likely.py tests/losses \
@@ -17,13 +18,16 @@ QUICK_TESTS ?= sampled_seq_loss tests/test_public_names.py tests/base/test_check
 	-k 'not xla and not graph and not compiled'
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-quick test-oldest lint docs wheel-check export-check benchmark
+.PHONY: demo test test-hub test-quick test-oldest lint docs wheel-check export-check benchmark
 
 demo: $(VENV)/installed
 	TF_CPP_MIN_LOG_LEVEL=3 $(VENV)/bin/python examples/language_model.py
 
-test: $(VENV)/installed
+test: $(VENV)/installed test-hub
 	$(VENV)/bin/python $(PYTEST)
+
+test-hub: $(HUB_VENV)/installed
+	$(HUB_VENV)/bin/python $(PYTEST) tests/hub
 
 test-quick: $(VENV)/installed
 	$(VENV)/bin/python $(PYTEST) $(QUICK_TESTS)
@@ -54,6 +58,7 @@ benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/memory.py
 	$(VENV)/bin/python benchmarks/step.py
 	$(VENV)/bin/python benchmarks/keras_fit.py
+	$(VENV)/bin/python benchmarks/conversion.py
 	$(VENV)/bin/python benchmarks/around.py
 	$(VENV)/bin/python benchmarks/growth.py
 
@@ -65,6 +70,11 @@ $(VENV)/installed: setup.cfg
 $(OLDEST_VENV)/installed: setup.cfg Makefile
 	$(PYTHON) -m venv $(OLDEST_VENV)
 	$(OLDEST_VENV)/bin/python -m pip install -q --no-compile -e '.[test]' $(OLDEST)
+	touch $@
+
+$(HUB_VENV)/installed: setup.cfg
+	$(PYTHON) -m venv $(HUB_VENV)
+	$(HUB_VENV)/bin/python -m pip install -q --no-compile -e '.[test,hub]'
 	touch $@
 
 $(JAX_VENV)/installed: Makefile

@@ -9,33 +9,36 @@ import sys
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 
+import sacrebleu
 from absl import flags
 
 import translate
 from launching import command_line
 from measuring import on_tensorflow, timing
-from text_data.batching import Ids
+from translating.translator import Translator
+
+_SENTENCES_PER_TURN = 64
 
 
 def main() -> None:
-    data = translate.read_data()
-    model, batches = translate.resume_and_train(data), data.source_batches()
-    contenders = {"all words": False, "shortlist": True}
-    functions = [
-        translate.make_translate(model, data, shortlist) for shortlist in contenders.values()
-    ]
-    for function in functions:
-        function(batches[0])
-    outputs: list[list[Ids]] = [[], []]
+    network, data = translate.resume_and_train()
+    lexicons = {"all words": None, "shortlist": translate.likely_translations(data)}
+    translators = [Translator(network, data.languages, table) for table in lexicons.values()]
+    by_length = sorted(zip(data.valid, data.valid_pairs, strict=True), key=lambda x: len(x[0][0]))
+    sources, references = zip(*(pair for _, pair in by_length), strict=True)
+    for translator in translators:
+        translator.translate(sources[:1])
+    outputs: list[list[str]] = [[], []]
 
     def translate_next(i: int) -> None:
-        outputs[i].append(functions[i](batches[len(outputs[i])]).numpy())
+        outputs[i] += translators[i].translate(sources[len(outputs[i]) :][:_SENTENCES_PER_TURN])
 
     steps = [functools.partial(translate_next, i) for i in range(2)]
-    seconds = [sum(times) / 1000 for times in timing.take_turns(steps, len(batches))]
-    print(f"{on_tensorflow.describe_machine()}; {len(data.valid):,} sentences")
-    for name, ids, spent in zip(contenders, outputs, seconds, strict=True):
-        bleu = data.bleu(data.as_text(ids))
+    turns = -(-len(sources) // _SENTENCES_PER_TURN)
+    seconds = [sum(times) / 1000 for times in timing.take_turns(steps, turns)]
+    print(f"{on_tensorflow.describe_machine()}; {len(sources):,} sentences")
+    for name, texts, spent in zip(lexicons, outputs, seconds, strict=True):
+        bleu = sacrebleu.corpus_bleu(texts, [[x.text for x in references]], force=True).score
         print(f"{name:12}BLEU {bleu:6.2f}{spent:8.1f} s{seconds[0] / spent:7.2f}x")
 
 

@@ -19,9 +19,10 @@ from contest.run import Run, race
 from contest.task import Task
 from launching import command_line
 from measuring import on_tensorflow, timing
-from text_data import files
+from text_data import pairs
 from text_data.bitext import Bitext
 from text_data.errors import InputError
+from text_data.splitting import WholeWords
 from text_data.vocabulary import Vocabulary
 from text_training import options, windows
 
@@ -52,10 +53,12 @@ class Contest(NamedTuple):
 
 
 def translation(paths: Sequence[str]) -> Task:
-    data = Bitext(*(files.read_pairs(path, _LONGEST_SENTENCE) for path in paths))
+    train, valid = (pairs.read_pairs(path) for path in paths)
+    data = Bitext(train, valid, WholeWords(), _LONGEST_SENTENCE)
+    source, target = data.languages.source, data.languages.target
     epochs = 1 if SEEDS.value else 2
     sizes = options.BATCH_SIZE.value, epochs, options.STEPS.value
-    return Task(data.train, data.valid, len(data.source), data.target.counts, *sizes)
+    return Task(data.train, data.valid, len(source), target.counts, *sizes)
 
 
 def language(paths: Sequence[str]) -> Task:

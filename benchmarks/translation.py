@@ -1,4 +1,4 @@
-"""Times the translation example's whole model: `python benchmarks/translation.py --train=FILE`."""
+"""Times the translation example's GRU model: `python benchmarks/translation.py --train=FILE`."""
 
 import pathlib
 import sys
@@ -12,16 +12,18 @@ import tensorflow as tf
 from absl import flags
 
 import sampled_seq_loss
-import translate
 from launching import command_line
 from measuring import on_tensorflow, timing
 from measuring.timing import Contender
-from text_data import batching, files
+from text_data import batching, pairs
 from text_data.batching import Batch
+from text_data.bitext import Bitext
 from text_data.errors import InputError
-from text_data.vocabulary import PAD, Vocabulary
-from text_models.translator import Translator
+from text_data.splitting import WholeWords
+from text_data.vocabulary import PAD
+from text_models.recurrent import RecurrentTranslator
 from text_training import options
+from translating import choices
 from workloads import losses
 from workloads.inputs import LossInputs
 
@@ -33,9 +35,8 @@ def no_loss(inputs: LossInputs) -> tf.Tensor:
     return tf.reduce_sum(inputs.hidden[..., 0] * inputs.weights)
 
 
-def make_step(model: Translator, loss: losses.Loss, batches: Sequence[Batch]) -> Contender:
+def make_step(model: RecurrentTranslator, loss: losses.Loss, batches: Sequence[Batch]) -> Contender:
     """A step on the next batch: with `RowAdam` for our loss, and Keras's Adam for the others."""
-    model(tuple(map(tf.constant, batches[0])))
     variables, remaining, ours = model.trainable_variables, iter(batches), loss is losses.sampled
     optimizer = sampled_seq_loss.RowAdam(global_clipnorm=1.0) if ours else keras.optimizers.Adam()
     optimizer.build(variables)
@@ -57,7 +58,7 @@ def make_step(model: Translator, loss: losses.Loss, batches: Sequence[Batch]) ->
     return lambda: step(*next(remaining))
 
 
-def report(title: str, batches: list[Batch], make_model: Callable[[], Translator]) -> None:
+def report(title: str, batches: list[Batch], make_model: Callable[[], RecurrentTranslator]) -> None:
     contenders = {
         "ours": losses.sampled,
         "flattened tf.nn and Adam": losses.flattened,
@@ -75,9 +76,8 @@ def report(title: str, batches: list[Batch], make_model: Callable[[], Translator
 
 
 def main() -> None:
-    pairs = files.read_pairs(options.TRAIN.value, translate.MAX_LENGTH.value)
-    source, target = (Vocabulary(side) for side in zip(*pairs, strict=True))
-    examples = [(source.encode(one), target.encode(other)) for one, other in pairs]
+    data = Bitext(pairs.read_pairs(options.TRAIN.value), [], WholeWords(), choices.MAX_LENGTH.value)
+    examples, source, target = data.train, data.languages.source, data.languages.target
     size, count = options.BATCH_SIZE.value, _WARM_UP + timing.scaled(_STEPS)
     if len(target) <= losses.NUM_SAMPLED or len(examples) < size * count:
         raise InputError(
@@ -85,9 +85,9 @@ def main() -> None:
             f"words. Received: {len(examples):,} and {len(target):,}."
         )
 
-    def make_model() -> Translator:
+    def make_model() -> RecurrentTranslator:
         keras.utils.set_random_seed(0)
-        return Translator(len(source), target, options.HIDDEN_SIZE.value)
+        return RecurrentTranslator(len(source), target, options.HIDDEN_SIZE.value)
 
     print(f"{on_tensorflow.describe_machine()}; V={len(target):,}")
     picks = np.random.default_rng(0).permutation(len(examples))[: size * count].reshape(count, -1)

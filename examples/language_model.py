@@ -67,8 +67,10 @@ def main() -> None:
     if comparing:
         comparison.compare_losses(train, valid, vocabulary, SECONDS.value)
         return
-    trainer = KerasLoop(train, vocabulary, options.loss_name())
-    resuming.resume_and_train("language_model", trainer, valid, [vocabulary], windows.WINDOW)
+    trainer = KerasLoop(
+        train, vocabulary, options.loss_name(), resuming.max_tokens_of("language_model")
+    )
+    resuming.resume_and_train("language_model", trainer, valid, [vocabulary], windows.settings())
     show_samples(trainer.model, vocabulary)
 
 

@@ -124,9 +124,9 @@ def main() -> None:
 
     train, valid = (windows.encode(lines, items) for lines in (train_lines, valid_lines))
     splits.describe(train, valid, len(items))
-    trainer = KerasLoop(train, items, options.loss_name())
     program = "playlist" if options.TRAIN.value else "playlist-made-up"
-    resuming.resume_and_train(program, trainer, valid, [items], windows.WINDOW)
+    trainer = KerasLoop(train, items, options.loss_name(), resuming.max_tokens_of(program))
+    resuming.resume_and_train(program, trainer, valid, [items], windows.settings())
 
     show_ranking(ranks_of_last_items(trainer.model, tested))
     show_continuation(trainer.model, items, start)

@@ -16,6 +16,7 @@ import tensorflow as tf
 from absl import flags
 from absl.testing import flagsaver
 
+import conversion
 import exact as exact_benchmark
 import gpu
 import growth
@@ -224,3 +225,10 @@ def test_the_runs_of_a_contest_start_alike_and_learn():
     np.testing.assert_array_equal(*(run.model.table for run in runs))
     race(runs, 2)
     assert all(run.step == 6 and run.curve[1][1] < run.curve[0][1] < 600 for run in runs)
+
+
+def test_the_converted_model_and_the_one_made_by_hand_take_the_same_step(inputs):
+    sampler, _ = conversion.SAMPLERS["static"]
+    one, other = (conversion.make_step(inputs, sampler, x)().numpy() for x in (True, False))
+    assert np.abs(one - inputs.table.numpy()).max() > 1e-4
+    np.testing.assert_allclose(one, other, atol=1e-7)

@@ -101,6 +101,25 @@ def test_a_released_checkpoint_restores_a_loop_of_your_own(path):
     assert_figures(loop.go_on(), path / "figures.json")
 
 
+@each("examples/translate")
+def test_a_released_translation_model_keeps_its_batches_and_translates_alone(path, tmp_path):
+    name, text = programs.TEXTS["translate"]
+    (tmp_path / name).write_text(text, "utf-8")
+    resumed = programs.run(
+        "translate",
+        f"--train={name}",
+        f"--checkpoint_dir={path}",
+        "--steps=0",
+        "--hidden_size=4",
+        folder=tmp_path,
+    )
+    assert "different --batch_size (4, not 128)" in resumed.stderr
+    result = programs.run(
+        "translate", f"--input={name}", f"--checkpoint_dir={path}", folder=tmp_path
+    )
+    assert result.stdout.count("\n") == text.count("\n"), result.stderr
+
+
 @each("examples/*")
 def test_an_example_resumes_from_its_released_checkpoint(path, tmp_path):
     """The checkpoint holds the vocabularies too, and the program refuses it if they differ."""

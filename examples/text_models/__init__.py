@@ -1,4 +1,4 @@
-"""The examples' networks: `next_token` for text and playlists, and `translator`.
+"""The examples' networks: `next_token` for text and playlists, and two for translation.
 
-Both use one table, from `embedding`, for their input and their output.
+Those are `transformer` and `recurrent`, which both decode with `search`.
 """

@@ -10,7 +10,7 @@ from text_models.embedding import tied_embedding
 
 
 def make_model(
-    vocabulary: Vocabulary, hidden_size: int, num_sampled: int
+    vocabulary: Vocabulary, hidden_size: int, num_sampled: int, sampler: sampled_seq_loss.Sampler
 ) -> sampled_seq_loss.SequenceModel:
     """One GRU layer, with the output table tied to the input embedding."""
     ids, embed = keras.Input([None], dtype="int32"), tied_embedding(len(vocabulary), hidden_size)
@@ -20,6 +20,7 @@ def make_model(
     head = sampled_seq_loss.SampledSoftmax(
         len(vocabulary),
         num_sampled=num_sampled,
+        sampler=sampler,
         tie_to=embed,
         ignore_class=PAD,
         bias_initializer=sampled_seq_loss.UnigramBias(vocabulary.counts),

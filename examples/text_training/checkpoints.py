@@ -1,11 +1,12 @@
 """A checkpoint that knows which run it belongs to."""
 
+import contextlib
 import json
 import os
 import pathlib
 import tempfile
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
@@ -15,15 +16,36 @@ from text_data.errors import InputError
 Settings = Mapping[str, object]  # Values that JSON can hold.
 
 _FORMAT = 1
+_NAME = "checkpoint.npz"
+# What holds for a checkpoint that does not say, as those of 0.1.0 do not.
+_IMPLIED: Settings = {"--model": "gru", "--vocabulary": "words"}
+
+
+def read_settings(directory: str) -> Settings:
+    """Those of the checkpoint in `directory`. Without one, they are empty."""
+    path = pathlib.Path(directory).expanduser() / _NAME
+    if not path.exists():
+        return {}
+    with _reading(path) as saved:
+        return {**_IMPLIED, **json.loads(saved["settings"].item())}
+
+
+@contextlib.contextmanager
+def _reading(path: pathlib.Path) -> Iterator[Mapping[str, np.ndarray]]:
+    try:
+        with np.load(path) as saved:
+            yield saved
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        raise InputError(f"Cannot read the checkpoint {path}: {error}") from None
 
 
 class Checkpoint:
     """One file with a model's and an optimiser's variables, and the settings that they need."""
 
     def __init__(
-        self, directory: str, variables: Sequence[keras.Variable], settings: Settings
+        self, directory: str, variables: Callable[[], Sequence[keras.Variable]], settings: Settings
     ) -> None:
-        self.path = pathlib.Path(directory).expanduser() / "checkpoint.npz"
+        self.path = pathlib.Path(directory).expanduser() / _NAME
         self._variables, self._settings = variables, {"format": _FORMAT, **settings}
 
     def check_writable(self) -> None:
@@ -38,18 +60,15 @@ class Checkpoint:
         """Loads the checkpoint, if there is one."""
         if not self.path.exists():
             return False
-        try:
-            with np.load(self.path) as saved:
-                self._check_settings(json.loads(saved["settings"].item()))
-                for index, variable in enumerate(self._variables):
-                    variable.assign(saved[f"arr_{index}"])
-        except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
-            raise InputError(f"Cannot read the checkpoint {self.path}: {error}") from None
+        self._check_settings(read_settings(str(self.path.parent)))
+        with _reading(self.path) as saved:
+            for index, variable in enumerate(self._variables()):
+                variable.assign(saved[f"arr_{index}"])
         return True
 
     def save(self) -> None:
         """Replaces the checkpoint only with one that is finite and complete."""
-        arrays = [variable.numpy() for variable in self._variables]
+        arrays = [variable.numpy() for variable in self._variables()]
         if not all(np.isfinite(array).all() for array in arrays):
             raise InputError("The weights are not finite, and were not saved. See --learning_rate.")
         partial = self.path.with_suffix(".partial")

@@ -4,7 +4,7 @@ import math
 
 from text_data.batching import Example
 from text_data.vocabulary import Vocabulary
-from text_training import progress
+from text_training import options, progress
 from text_training.keras_loop import KerasLoop
 from text_training.trainer import Trainer
 
@@ -13,11 +13,11 @@ def compare_losses(
     train: list[Example], valid: list[Example], vocabulary: Vocabulary, seconds: float
 ) -> None:
     """Gives each loss the same time, from the same weights and on the same batches."""
-    full = KerasLoop(train, vocabulary, "full")
+    full = KerasLoop(train, vocabulary, "full", options.max_tokens({}))
     _train(full, "full softmax", seconds)
     rows = [_row(full, "full softmax", valid)]
 
-    sampled = KerasLoop(train, vocabulary, "sampled")
+    sampled = KerasLoop(train, vocabulary, "sampled", options.max_tokens({}))
     _train(sampled, "sampled, same steps", seconds, last_step=full.step)
     if sampled.step >= full.step:  # With a small vocabulary, its time may run out first.
         rows.append(_row(sampled, "sampled, same steps", valid))
@@ -35,7 +35,7 @@ def _train(trainer: Trainer, title: str, seconds: float, last_step: float = math
         return trainer.step >= last_step or trainer.timed_seconds > seconds
 
     def after_step(loss: float) -> bool:
-        progress.show_step(bar, trainer, loss)
+        trainer.show_step(bar, loss)
         return is_done()
 
     with progress.progress_bar(title, initial=trainer.step) as bar:

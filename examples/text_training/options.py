@@ -5,15 +5,22 @@ from typing import Literal, cast
 
 from absl import flags
 
-LossName = Literal["sampled", "full"]
+import sampled_seq_loss
+from text_data.errors import InputError
+from text_training.checkpoints import Settings
+
+LossName = Literal["sampled", "guided", "full"]
 
 TRAIN = flags.DEFINE_string("train", None, "The training file: UTF-8, gzipped if it ends in .gz.")
 VALID = flags.DEFINE_string("valid", None, "The validation file. By default, a part of --train.")
 TOKENIZED = flags.DEFINE_bool("tokenized", False, "Split the text at white space only.")
-LOSS = flags.DEFINE_enum("loss", "sampled", ["sampled", "full"], "The training loss.")
+LOSS = flags.DEFINE_enum("loss", "sampled", ["sampled", "guided", "full"], "The training loss.")
 NUM_SAMPLED = flags.DEFINE_integer("num_sampled", 1024, "Negatives in a step.", lower_bound=1)
 HIDDEN_SIZE = flags.DEFINE_integer("hidden_size", 256, "The model's width.", 2, 8192)
-BATCH_SIZE = flags.DEFINE_integer("batch_size", 128, "Sequences in a step.", lower_bound=1)
+BATCH_SIZE = flags.DEFINE_integer(
+    "batch_size", 128, "If given, the rows of a batch.", lower_bound=1
+)
+MAX_TOKENS = flags.DEFINE_integer("max_tokens", 1536, "Otherwise, its padded size.", 1, 2**24)
 OPTIMIZER = flags.DEFINE_enum("optimizer", "row_adam", ["row_adam", "adam"], "Ours, or Keras's.")
 LEARNING_RATE = flags.DEFINE_float("learning_rate", 2e-3, "The optimiser's rate.", 0, 1)
 EPOCHS = flags.DEFINE_integer("epochs", 1, "Epochs in all, earlier runs included.", lower_bound=0)
@@ -29,3 +36,19 @@ flags.register_validator(LEARNING_RATE, math.isfinite, "must be a number")
 def loss_name() -> LossName:
     """`--loss`, which absl has checked but types as any string."""
     return cast(LossName, LOSS.value)
+
+
+def sampling(loss: LossName, vocab_size: int) -> tuple[int, sampled_seq_loss.Sampler]:
+    """The sample's size and its sampler. A sample of every class is the full softmax."""
+    if loss == "guided":
+        return NUM_SAMPLED.value, sampled_seq_loss.GuidedSampler()
+    size = NUM_SAMPLED.value if loss == "sampled" else vocab_size
+    return size, sampled_seq_loss.LogUniformSampler()
+
+
+def max_tokens(saved: Settings) -> int | None:
+    """None for batches of `--batch_size` rows, which a run that began with them keeps."""
+    if BATCH_SIZE.present and MAX_TOKENS.present:
+        raise InputError("Pass --batch_size or --max_tokens, but not both.")
+    began_by_rows = saved.get("--batch_size") is not None and not MAX_TOKENS.present
+    return None if BATCH_SIZE.present or began_by_rows else MAX_TOKENS.value

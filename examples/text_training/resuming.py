@@ -13,18 +13,26 @@ from absl import flags
 from text_data.batching import Example
 from text_data.vocabulary import Vocabulary
 from text_training import options, progress
-from text_training.checkpoints import Checkpoint, Settings
+from text_training.checkpoints import Checkpoint, Settings, read_settings
 from text_training.trainer import Trainer
 
 _SECONDS_BETWEEN_SAVES = 120
 # A resumed run must have the same values.
 _FIXED_FLAGS: tuple[flags.FlagHolder, ...] = (
     options.HIDDEN_SIZE,
-    options.BATCH_SIZE,
     options.OPTIMIZER,
     options.SEED,
     options.TOKENIZED,
 )
+
+
+def directory_of(program: str) -> str:
+    return options.CHECKPOINT_DIR.value or f"runs/{program}-{options.LOSS.value}"
+
+
+def max_tokens_of(program: str) -> int | None:
+    """That of the run, whether it is new or resumed."""
+    return options.max_tokens(read_settings(directory_of(program)))
 
 
 def resume_and_train(
@@ -32,17 +40,20 @@ def resume_and_train(
     trainer: Trainer,
     valid: Sequence[Example],
     vocabularies: Sequence[Vocabulary],
-    data_flag: flags.FlagHolder,
+    own_settings: Settings,
 ) -> None:
     """Resumes, trains to `--epochs` or `--steps`, saves, and reports the perplexity.
 
-    `data_flag` is the program's own flag that a resumed run must not change.
+    `own_settings` are the program's further ones, which a resumed run must not change.
     """
-    directory = options.CHECKPOINT_DIR.value or f"runs/{program}-{trainer.loss}"
-    variables = [*trainer.weights, *trainer.optimizer.variables]
-    checkpoint = Checkpoint(directory, variables, _settings(trainer, vocabularies, data_flag))
+    directory = directory_of(program)
+    checkpoint = Checkpoint(
+        directory,
+        lambda: [*trainer.weights, *trainer.optimizer.variables],
+        _settings(trainer, vocabularies, own_settings),
+    )
     if checkpoint.restore():
-        trainer.optimizer.learning_rate = options.LEARNING_RATE.value
+        trainer.reset_learning_rate()
         print(f"Resumed from {directory} at step {trainer.step}")
 
     last = options.EPOCHS.value * trainer.steps_per_epoch
@@ -52,16 +63,17 @@ def resume_and_train(
         if trainer.step < last:
             _train_to(min(last, epoch * trainer.steps_per_epoch), epoch, trainer, checkpoint)
         result = f"exact validation perplexity {trainer.validate(valid):.2f}"
-        print(f"Step {trainer.step}: {result}{progress.speed_suffix(trainer)}", flush=True)
+        print(f"Step {trainer.step}: {result}{trainer.describe_speed()}", flush=True)
         if trainer.step >= last:
             return
 
 
-def _settings(
-    trainer: Trainer, vocabularies: Sequence[Vocabulary], data_flag: flags.FlagHolder
-) -> Settings:
+def _settings(trainer: Trainer, vocabularies: Sequence[Vocabulary], own: Settings) -> Settings:
     return {
-        **{f"--{flag.name}": flag.value for flag in (*_FIXED_FLAGS, data_flag)},
+        **own,
+        **{f"--{flag.name}": flag.value for flag in _FIXED_FLAGS},
+        "--batch_size": None if trainer.max_tokens else options.BATCH_SIZE.value,
+        "--max_tokens": trainer.max_tokens,
         "training text": hashlib.sha256(json.dumps(trainer.examples).encode()).hexdigest(),
         "vocabulary": [vocabulary.words for vocabulary in vocabularies],
     }
@@ -73,7 +85,7 @@ def _train_to(stop: int, epoch: int, trainer: Trainer, checkpoint: Checkpoint) -
 
     def after_step(loss: float) -> bool:
         nonlocal saved_at
-        progress.show_step(bar, trainer, loss)
+        trainer.show_step(bar, loss)
         if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
             checkpoint.save()
             saved_at = time.monotonic()

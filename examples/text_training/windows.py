@@ -18,3 +18,8 @@ def encode(lines: Sequence[Words], vocabulary: Vocabulary) -> list[Example]:
         for ids in map(vocabulary.encode, lines)
         for start in range(0, len(ids) - 1, WINDOW.value)
     ]
+
+
+def settings() -> dict[str, int]:
+    """A resumed run must have the same."""
+    return {"--window": WINDOW.value}

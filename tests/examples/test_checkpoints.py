@@ -11,7 +11,9 @@ from text_training.checkpoints import Checkpoint
 @pytest.fixture
 def saved(tmp_path):
     variable = tf.Variable([1.0, 2.0])
-    checkpoint = Checkpoint(str(tmp_path / "run[1] é"), [variable], {"vocabulary": ["ß", "\n"]})
+    checkpoint = Checkpoint(
+        str(tmp_path / "run[1] é"), lambda: [variable], {"vocabulary": ["ß", "\n"]}
+    )
     assert not checkpoint.restore()
     checkpoint.check_writable()
     checkpoint.save()

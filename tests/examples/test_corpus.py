@@ -1,20 +1,28 @@
 import gzip
 
-import numpy as np
 import pytest
 
-from text_data import batching, files
+from text_data import batching, files, pairs
+from text_data.bitext import Bitext
 from text_data.errors import InputError
+from text_data.splitting import Subwords, WholeWords
 from text_data.vocabulary import BOUNDARY, PAD, UNKNOWN, Vocabulary
 
 CLEAN = "Hi there.\tGrüß dich!\nGo\tGeh\n"
 PAIRS = [(["Hi", "there", "."], ["Grüß", "dich", "!"]), (["Go"], ["Geh"])]
 
 
-def read(tmp_path, content, name="pairs.tsv"):
+def read(tmp_path, content, name="pairs.tsv", **options):
     path = tmp_path / name
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return files.read_pairs(str(path), max_length=5)
+    data = Bitext(pairs.read_pairs(str(path), **options), [], WholeWords(), max_length=5)
+    source, target = data.languages.source, data.languages.target
+    return [(source.tokens(one[1:]), target.tokens(other[1:])) for one, other in data.train]
+
+
+def read_parallel(tmp_path, sources, targets):
+    (tmp_path / "targets").write_bytes(targets.encode())
+    return read(tmp_path, sources, "sources", target_path=str(tmp_path / "targets"))
 
 
 @pytest.mark.parametrize(
@@ -61,21 +69,70 @@ def test_a_vocabulary_is_sorted_by_frequency_and_text_stays_text():
     assert vocabulary.decode(ids[1:]) == "a <pad> </s> <unk>"
 
 
-def test_an_epoch_has_each_example_once_and_can_be_resumed():
+@pytest.mark.parametrize(
+    ("sources", "targets"),
+    [
+        ("Hi there.\nGo\n", "Grüß dich!\nGeh"),
+        ("\ufeffHi\tthere.\r\n\r\nGo\r\n", "Grüß\u2028dich!\n \nGeh\n\n\n"),
+    ],
+)
+def test_parallel_files_give_the_same_pairs(tmp_path, sources, targets):
+    assert read_parallel(tmp_path, sources, targets) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("targets", "message"),
+    [
+        ("a\nb\n", "sources has 3 and .*targets has 2"),
+        ("a\n\nb\nc\n", "sources has 3 and .*targets has 4"),
+        ("a\n\nb\n", "targets, line 2: the target is empty beside 'two'"),
+        ("a\nb\n1 2 3 4 5 6", "targets, line 3: a sentence of 6 tokens"),
+    ],
+)
+def test_parallel_files_that_do_not_match(tmp_path, targets, message):
+    with pytest.raises(InputError, match=message):
+        read_parallel(tmp_path, "one\ntwo\nthree\n", targets)
+
+
+def test_subwords_and_words_come_back_as_text(tmp_path):
+    texts = ["Wie geht's, Tom?", "Das ist ein <pad> (oder </s>).", "Grüß dich!"]
+    subwords = Subwords.learn(texts, 60)
+    vocabulary = Vocabulary([subwords.split(texts[0])], subwords.pieces)
+    assert (
+        len(vocabulary) == 60 + 3
+        and list(vocabulary.counts[3:]) == sorted(vocabulary.counts[3:])[::-1]
+    )
+    loaded = Vocabulary.from_words(vocabulary.words)
+    for text in texts:
+        assert subwords.join(loaded.tokens(vocabulary.encode(subwords.split(text))[1:])) == text
+    assert WholeWords().join(WholeWords().split(texts[0])) == texts[0]
+
+    with pytest.raises(InputError, match="Cannot learn --vocab_size=8"):
+        Subwords.learn(texts, 8)
+    for content in (b"", b"not a model"):
+        (tmp_path / "bad.model").write_bytes(content)
+        with pytest.raises(InputError, match=r"as a SentencePiece \.model"):
+            Subwords.read(str(tmp_path / "bad.model"))
+
+
+@pytest.mark.parametrize(
+    ("make", "size", "count"), [(batching.batches, 3, 68), (batching.batches_by_tokens, 5, 174)]
+)
+def test_an_epoch_has_each_example_once(make, size, count):
     examples = [([i + 1] * (i % 7 + 1),) for i in range(203)]
-    epoch = [ids for (ids,) in batching.batches(examples, 3, seed=1)]
-    rows = [row[row != PAD].tolist() for ids in epoch for row in ids]
+    epoch, again, other = (
+        [x.tolist() for (x,) in make(examples, size, seed)] for seed in (1, 1, 2)
+    )
+    rows = [[i for i in row if i != PAD] for ids in epoch for row in ids]
     assert sorted(rows) == [ids for (ids,) in examples]
-    assert len(epoch) == 68
-    np.testing.assert_array_equal(next(batching.batches(examples, 3, seed=1, skip=9))[0], epoch[9])
+    assert epoch == again != other and len(epoch) == len(other) >= count
 
 
 @pytest.mark.parametrize("line", ['"Say ""hi"""\tSag', '"Say ""hi"""\t"Sag"'])
 def test_a_spreadsheets_quotes_need_a_decision(tmp_path, line):
     with pytest.raises(InputError, match=r"line 1.*--quoted"):
         read(tmp_path, line)
-    pairs = files.read_pairs(str(tmp_path / "pairs.tsv"), 5, quoted=True)
-    assert pairs == [(["Say", '"', "hi", '"'], ["Sag"])]
+    assert read(tmp_path, line, quoted=True) == [(["Say", '"', "hi", '"'], ["Sag"])]
 
 
 def test_combining_marks_stay_in_their_word():

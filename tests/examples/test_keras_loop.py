@@ -31,7 +31,7 @@ def test_each_step_is_traced_once_for_batches_of_any_shape(monkeypatch):
 
     flags.FLAGS.mark_as_parsed()
     with flagsaver.flagsaver(hidden_size=4, num_sampled=3):
-        loop = KerasLoop(examples, vocabulary, "sampled")
+        loop = KerasLoop(examples, vocabulary, "sampled", max_tokens=8)
     before = loop.perplexity(batches)
     loop.take_steps(batches, lambda loss: False)
     assert loop.step == 3 and loop.perplexity(batches) < before

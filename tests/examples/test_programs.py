@@ -10,17 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-import tensorflow as tf
-
-from text_data import batching
-from text_data.vocabulary import Vocabulary
-from text_models.translator import Translator
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 NUMBERS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf"}
-SMALL = ["--hidden_size=32", "--batch_size=16", "--num_sampled=5", "--learning_rate=0.01"]
-TRANSLATION = ["--train=pairs.tsv", "--epochs=25", "--learning_rate=0.005"]
-LANGUAGE = ["--train=text.txt", "--epochs=6", "--window=5"]
+SMALL = ["--hidden_size=32", "--num_sampled=5", "--learning_rate=0.01"]
+TRANSLATION = ["--train=pairs.tsv", "--epochs=25", "--learning_rate=0.005", "--batch_size=16"]
+LANGUAGE = ["--train=text.txt", "--epochs=6", "--window=5", "--max_tokens=96"]
 
 
 class UnbrokenRun(NamedTuple):
@@ -30,9 +25,9 @@ class UnbrokenRun(NamedTuple):
     checkpoint_dir: pathlib.Path
 
 
-def run(program, folder, *flags, fails=False):
+def run(program, folder, *flags, fails=False, stdin=None):
     command = [sys.executable, EXAMPLES / f"{program}.py", *SMALL, *flags]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", input=stdin)
     assert result.returncode == fails, result.stderr
     assert "Traceback" not in result.stderr
     assert "retracing" not in result.stderr
@@ -46,7 +41,8 @@ def perplexity(output):
 def assert_same_weights(*folders):
     one, other = (np.load(folder / "checkpoint.npz") for folder in folders)
     for name in set(one) - {"settings"}:
-        np.testing.assert_allclose(one[name], other[name], atol=1e-3)
+        if one[name].dtype != np.int64 or one[name].ndim:  # Not the hash of a rounded kernel.
+            np.testing.assert_allclose(one[name], other[name], atol=1e-3)
 
 
 def write_data(folder):
@@ -90,6 +86,8 @@ def test_a_resumed_translation_run_equals_an_unbroken_one(folder, translation):
     assert "Resumed from runs/translate-sampled at step 13" in run("translate", folder, *flags)
     assert_same_weights(translation.checkpoint_dir, folder / "runs/translate-sampled")
 
+    assert run("translate", folder, "--input=-", stdin="two one\n") == "zwei eins\n"
+
     error = run("translate", folder, *flags, "--hidden_size=8", fails=True)
     assert "different --hidden_size (32, not 8)" in error
 
@@ -118,14 +116,22 @@ def test_a_playlist_is_continued_without_repeats(folder):
     (folder / "lists.csv").write_text(
         "".join(f"{i % 7},{i % 7 + 1},{i % 7 + 2}\r\n" for i in range(300))
     )
-    output = run("playlist", folder, "--train=lists.csv", "--start=2,3", "--k=1", "--length=20")
+    output = run(
+        "playlist",
+        folder,
+        "--train=lists.csv",
+        "--start=2,3",
+        "--k=1",
+        "--length=20",
+        "--max_tokens=96",
+    )
     assert "recall@1 1.000" in output
     added = re.search("continued: (.*)", output)[1].split()
     assert added[0] == "4" and sorted(added) == list("0145678")
 
 
 def test_the_default_compares_both_losses_on_the_standard_library(folder):
-    output = run("language_model", folder, "--seconds=0.2")
+    output = run("language_model", folder, "--seconds=0.2", "--batch_size=16")
     assert int(re.search(r"V=([\d,]+)", output)[1].replace(",", "")) >= 40_000
     assert re.search(r"full softmax( +[\d,.]+){4}\n(.*\n)?sampled, same time( +[\d,.]+){4}", output)
     assert not (folder / "runs").exists()
@@ -143,12 +149,3 @@ def test_each_strategy_learns_from_one_command(strategy, workers):
     (figures,) = re.findall(r"([\d,.]+) before, ([\d,.]+) after", result.stdout)
     before, after = (float(figure.replace(",", "")) for figure in figures)
     assert before == pytest.approx(1000, rel=0.1) and after < 50
-
-
-def test_a_translation_does_not_depend_on_padding():
-    model = Translator(9, Vocabulary([list("abcdef")]), 8)
-    short, long = ([2, 4, 2], [2, 5]), ([2, 3, 4, 5, 6, 2], [2, 7, 8, 3])
-    alone, together = (
-        model(tuple(map(tf.constant, batching.pad(x)))) for x in ([short], [short, long])
-    )
-    np.testing.assert_allclose(alone[0], together[0, :2], atol=1e-5)

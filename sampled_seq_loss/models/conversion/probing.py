@@ -140,8 +140,9 @@ def _find_mask_source(model: keras.Model, final: FinalLayer, inputs: Nested) -> 
         return None
     with contextlib.suppress(*_UNFIT_INPUT), keras.StatelessScope(), _passing_masks(layers):
         states, masks = run_to(final, model, inputs, False, layers)
+        arriving = keras_mask(states)
         for layer, mask in masks:
-            if np.array_equal(mask, keras_mask(states)):
+            if arriving is not None and np.array_equal(mask, arriving):
                 return layers.index(layer)
     return None
 

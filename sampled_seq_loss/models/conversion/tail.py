@@ -118,7 +118,7 @@ def _copies_of(variable: keras.Variable) -> list[tf.Variable]:
 def _known_logits(like: tf.TensorSpec) -> tf.Tensor:
     """Small ones for every other token, and for the rest large ones, which show a cap or a clip."""
     steps = np.random.default_rng(1).integers(-15, 16, like.shape, np.int8)
-    sizes = np.resize(np.float32([0.25, 8]), [*like.shape[:-1], 1])
+    sizes = np.resize(np.array([0.25, 8], np.float32), [*like.shape[:-1], 1])
     return tf.cast(steps * sizes, like.dtype)
 
 

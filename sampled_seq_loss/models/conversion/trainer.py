@@ -90,6 +90,7 @@ def from_model(
             "`from_model` keeps the logits and the weights of `model`, so `head_options` must be "
             f"among {list(_HEAD_OPTIONS)}. Received: {refused}."
         )
+    head_options.setdefault("ignore_class", _ignore_class_of(model))
     with model.distribute_strategy.scope():
         trunk = find_trunk(model, projection, example)
         final = trunk.final
@@ -101,7 +102,7 @@ def from_model(
             use_bias=trunk.bias is not None,
             soft_cap=tying.cap_of(final.owner),
             dtype=final.owner.dtype_policy,
-            **{"ignore_class": _ignore_class_of(model)} | head_options,
+            **head_options,
         )
         trainer = Trainer(
             trunk, head, likely=likely, check_finite=check_finite, dtype=model.dtype_policy
@@ -130,7 +131,7 @@ def _check_model(model: keras.Model) -> None:
 
 
 def _ignore_class_of(model: keras.Model) -> int | None:
-    loss = getattr(model, "loss", None)
+    loss: keras.Loss = getattr(model, "loss", None)
     is_sparse = isinstance(loss, keras.losses.SparseCategoricalCrossentropy)
     return loss.get_config().get("ignore_class") if is_sparse else None
 

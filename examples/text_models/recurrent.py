@@ -1,4 +1,4 @@
-"""The translation example's model."""
+"""The translation example's GRU model."""
 
 import warnings
 
@@ -6,14 +6,15 @@ import keras
 import tensorflow as tf
 
 import sampled_seq_loss
-from text_data.vocabulary import BOUNDARY, PAD, UNKNOWN, Vocabulary
+from text_data.vocabulary import PAD, Vocabulary
 from text_models.embedding import tied_embedding
+from text_models.search import Beam, search
 
 # Keras 3.16's recurrent layers obey a mask, but warn that they do not pass it on. None needs it.
 warnings.filterwarnings("ignore", "Layer .* was passed an input with a mask")
 
 
-class Translator(keras.layers.Layer):
+class RecurrentTranslator(keras.layers.Layer):
     """A bidirectional GRU reads the source, and a GRU decoder's states attend to it.
 
     There is no output layer: the loss takes the states with `table` and `bias`.
@@ -34,6 +35,7 @@ class Translator(keras.layers.Layer):
         self.bridge = keras.layers.Dense(hidden_size, "tanh")
         self.to_query = keras.layers.Dense(hidden_size // 2 * 2, use_bias=False)
         self.combine = keras.layers.Dense(hidden_size, "tanh")
+        self((tf.ones([1, 1], tf.int32),) * 2)
 
     def build(self, _: object) -> None:
         """The inner layers build themselves in the first call."""
@@ -62,33 +64,14 @@ class Translator(keras.layers.Layer):
         attention = sampled_seq_loss.masked_softmax(scores * self.hidden_size**-0.25, real)
         return self.normalize(self.combine(tf.concat([states, attention @ memory], -1)))
 
-    def translate(
-        self,
-        source: tf.Tensor,
-        beam_width: int,
-        shortlist: tf.Tensor | None = None,
-        num_frequent: int = 0,
-    ) -> tf.Tensor:
-        """The `[B, T]` ids that a beam search finds. The last two arguments are `decode`'s."""
+    def translate(self, source: tf.Tensor, beam: Beam) -> tf.Tensor:
+        """The `[B, T]` ids that a beam search finds."""
         memory, first = self.read(source)
 
         def step(ids: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             state, _ = self.recur.cell(self.embed(ids) * self.hidden_size**0.5, [state])
             # A sentence's hypotheses stand in for time, so that its memory needs no copies.
-            states = tf.reshape(state, [-1, beam_width, self.hidden_size])
+            states = tf.reshape(state, [-1, beam.width, self.hidden_size])
             return tf.reshape(self.attend(states, memory, source), [-1, self.hidden_size]), state
 
-        return sampled_seq_loss.decode(
-            step,
-            tf.fill(tf.shape(source)[:1], BOUNDARY),
-            first,
-            self.table,
-            self.bias,
-            max_length=2 * tf.shape(source)[1],
-            end_id=BOUNDARY,
-            exclude=[PAD, UNKNOWN],
-            beam_width=beam_width,
-            length_penalty=1.0,
-            shortlist=shortlist,
-            num_frequent=num_frequent,
-        ).ids
+        return search(step, first, self.table, self.bias, source, beam)
