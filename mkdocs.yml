@@ -51,11 +51,13 @@ nav:
   - Tutorial: tutorial.md
   - Guides:
       - Adopt the loss:
+          - guides/train-your-own-model.md
           - guides/switch-a-training-loop.md
           - guides/train-with-fit.md
           - guides/replace-legacy-losses.md
           - guides/prepare-a-batch.md
           - guides/run-the-examples.md
+          - guides/translate-text.md
       - Train a good model:
           - guides/choose-a-loss.md
           - guides/choose-a-sampler.md
@@ -69,6 +71,7 @@ nav:
       - Use the model:
           - guides/evaluate-and-rank.md
           - guides/generate-sequences.md
+          - guides/decode-a-transformer.md
           - guides/save-and-serve.md
       - Avoid faults:
           - guides/handle-errors.md

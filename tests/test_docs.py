@@ -131,6 +131,29 @@ def check_switch_a_training_loop(page):
     assert page.train_step.experimental_get_tracing_count() == traces
 
 
+@checks("docs/guides/train-your-own-model.md")
+def check_train_your_own_model(page):
+    plain, best = (keras.saving.load_model(f"{name}.keras") for name in ("plain", "best"))
+    assert_close(
+        [page.loss, np.log(page.perplexity)], cross_entropy(page.y, np.log(plain(page.x) + 1e-30))
+    )
+    assert page.accuracy == 1 and page.next_ids == [17, 17]
+    assert_close(best(page.x), page.model(page.x), 1e-6)
+    assert page.resumed.optimizer.iterations == 22 and type(page.resumed_model) is type(page.model)
+    assert np.exp(page.fast.head.bias[2] - page.fast.head.bias[17]) == pytest.approx(2, 1e-4)
+
+
+@checks("docs/guides/decode-a-transformer.md")
+def check_decode_a_transformer(page):
+    for result in (page.fast, page.compiled):
+        np.testing.assert_array_equal(result.beam_ids, page.slow.beam_ids)
+        assert_close(result.beam_scores, page.slow.beam_scores)
+    ids = page.slow.ids.numpy()
+    logits = page.model([page.sources, np.c_[page.start_ids, np.maximum(ids[:, :-1], 0)]]).numpy()
+    logits[..., [0, page.START]] = -np.inf
+    assert_close(page.slow.scores, np.sum(pick(log_softmax(logits), ids), 1, where=ids >= 0))
+
+
 @checks("docs/guides/train-with-fit.md")
 def check_train_with_fit(page):
     assert_close([page.loss, np.log(page.perplexity)], cross_entropy(page.y, page.logits))
@@ -163,6 +186,11 @@ def check_prepare_a_batch(page):
     assert_close([page.by_class, page.by_length, page.by_shape], losses.sum() / 6)
     assert_close(page.per_token, losses)
     assert_close(page.per_row, losses.sum(1))
+    shapes = sorted(
+        (source.shape[:], labels.shape[:])
+        for (source, _), labels in page.for_fit.as_numpy_iterator()
+    )
+    assert shapes == [((1, 12), (1, 11)), ((2, 4), (2, 3))]
 
 
 @checks("docs/guides/choose-a-loss.md")
@@ -351,6 +379,7 @@ def check_save_and_serve(page):
     assert_close(page.served_logits, logits[:, :2], 1e-6)
     assert_close(page.dense(hidden), logits, 1e-6)
     assert_close(page.untied(hidden), logits, 1e-6)
+    assert_close(keras.saving.load_model("plain.keras")(page.x), logits, 1e-6)
 
     for model in (page.model, page.restored):
         model.fit(page.x, page.y, verbose=0)

@@ -209,6 +209,12 @@ class Trainer(SequenceModel):
         self._is_ahead = True
         return super().train_on_batch(*args, **kwargs)
 
+    def make_train_function(self, force: bool = False) -> None:
+        # Making the optimiser's variables inside the step would have it traced twice.
+        if not self.optimizer.built:
+            self.optimizer.build(self.trainable_variables)
+        super().make_train_function(force)
+
     def _follow_weight_decay(self) -> None:
         """If the optimiser is to spare the kernel, it must spare the copy."""
         optimizer, kernel = getattr(self, "optimizer", None), self.head.kernel
