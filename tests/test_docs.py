@@ -149,7 +149,8 @@ def check_decode_a_transformer(page):
         np.testing.assert_array_equal(result.beam_ids, page.slow.beam_ids)
         assert_close(result.beam_scores, page.slow.beam_scores)
     ids = page.slow.ids.numpy()
-    logits = page.model([page.sources, np.c_[page.start_ids, np.maximum(ids[:, :-1], 0)]]).numpy()
+    prefixes = tf.constant(np.c_[page.start_ids, np.maximum(ids[:, :-1], 0)])
+    logits = page.model([page.sources, prefixes]).numpy()
     logits[..., [0, page.START]] = -np.inf
     assert_close(page.slow.scores, np.sum(pick(log_softmax(logits), ids), 1, where=ids >= 0))
 

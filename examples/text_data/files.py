@@ -28,14 +28,17 @@ def name_of(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
-def read_all_lines(given: str) -> Iterator[tuple[int, str]]:
-    """The numbered lines of a UTF-8 file, or for - of standard input. A `.gz` file is unpacked."""
+def read_all_lines(given: str, newline: str | None = None) -> Iterator[tuple[int, str]]:
+    """The numbered lines of a UTF-8 file, or for - of standard input. A `.gz` file is unpacked.
+
+    `newline` is that of `open`.
+    """
     path = name_of(given)
     try:
-        with _open(given) as file:
+        with _open(given, newline) as file:
             lines = iter(lambda: file.readline(_MAX_LINE_CHARACTERS + 1), "")
             for number, line in enumerate(lines, 1):
-                line = line.rstrip("\n")
+                line = line.rstrip("\r\n")
                 if len(line) > _MAX_LINE_CHARACTERS:
                     raise InputError(
                         f"{path}, line {number}: over {_MAX_LINE_CHARACTERS:,} characters long."
@@ -52,12 +55,12 @@ def read_all_lines(given: str) -> Iterator[tuple[int, str]]:
         raise InputError(f"Cannot read {path}: {error}") from None
 
 
-def _open(path: str) -> TextIO:
+def _open(path: str, newline: str | None) -> TextIO:
     if path == "-":
-        return open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False)
+        return open(sys.stdin.fileno(), encoding="utf-8-sig", newline=newline, closefd=False)
     if path.lower().endswith(".gz"):
-        return gzip.open(path, "rt", encoding="utf-8-sig")
-    return open(path, encoding="utf-8-sig")
+        return gzip.open(path, "rt", encoding="utf-8-sig", newline=newline)
+    return open(path, encoding="utf-8-sig", newline=newline)
 
 
 def tokenize(text: str, tokenized: bool = False) -> Words:

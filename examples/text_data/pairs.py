@@ -7,8 +7,10 @@ from typing import NamedTuple
 from text_data import files
 from text_data.errors import InputError
 
-# A quoted column with a doubled quote inside, or two quoted columns.
-_SPREADSHEET_QUOTES = re.compile(r'(^|\t)"[^"\t]*(""[^"\t]*)+"(\t|$)|^"[^"\t]*"\t"[^"\t]*"(\t|$)')
+# A quoted column with a doubled quote or a tab inside, or two quoted columns.
+_SPREADSHEET_QUOTES = re.compile(
+    r'(^|\t)"[^"\t]*((""|\t)[^"\t]*)+"(\t|$)|^"[^"\t]*"\t"[^"\t]*"(\t|$)'
+)
 
 
 class Sentence(NamedTuple):
@@ -24,14 +26,14 @@ Pair = tuple[Sentence, Sentence]  # A source and its target.
 
 
 def read_sentences(path: str) -> list[Sentence]:
-    """Every line of a file, the blank ones too."""
-    return [Sentence(text, files.name_of(path), n) for n, text in files.read_all_lines(path)]
+    """Every line, the blank ones too. A stray carriage return must not shift the later ones."""
+    return [Sentence(text, files.name_of(path), n) for n, text in files.read_all_lines(path, "\n")]
 
 
 def read_pairs(path: str, target_path: str | None = None, quoted: bool | None = None) -> list[Pair]:
     """The first two columns of each line; or, with `target_path`, the lines of both files."""
     if target_path is None:
-        pairs = [_split(line, quoted) for line in read_sentences(path) if line.text.strip()]
+        pairs = [_split(Sentence(text, path, n), quoted) for n, text in files.read_lines(path)]
     else:
         pairs = _align(path, target_path)
     for pair in pairs:

@@ -33,9 +33,10 @@ def batch_by_tokens(
         dataset: Unbatched examples, each a tensor or any nested structure of them.
         max_tokens: The most steps in a batch's tensor, as rows times length, padding included.
         max_length: The most steps in a sequence, by default `max_tokens`. A longer one raises an
-            error when the dataset reaches it.
-        padding_values: One value for all tensors, or one for each in the structure of an example.
-            For strings, 0 stands for the empty string.
+            error when the dataset reaches it. No batch is padded beyond it.
+        padding_values: One value for each tensor, in the structure of an example; or one for all,
+            which must be 0 if they mix ids with masks, floats or strings. For strings, 0 stands for
+            the empty string.
 
     Returns:
         A dataset of batches, in the structure of the examples.
@@ -104,7 +105,16 @@ def _read_padding(
     given: Nested | str | bytes, structure: Nested, specs: tuple[tf.TensorSpec, ...]
 ) -> tuple[tf.Tensor, ...]:
     if not tf.nest.is_nested(given):
-        return tuple(_as_filling(given, spec.dtype) for spec in specs)
+        values = tuple(_as_filling(given, spec.dtype) for spec in specs)
+        kinds = {
+            (spec.dtype.is_integer, spec.dtype.is_floating) for spec in specs if spec.shape.rank
+        }
+        if len(kinds) > 1 and given != 0:
+            raise ValueError(
+                "`padding_values` must have a value for each tensor, where ids come with masks or "
+                f"weights. Received: {given!r} for all of {structure}."
+            )
+        return values
     try:
         tf.nest.assert_same_structure(structure, given, check_types=False)
     except ValueError:

@@ -98,7 +98,7 @@ def freeze_alike(
 
 
 @serializable
-class OnTranspose:
+class OnTranspose(keras.regularizers.Regularizer, keras.constraints.Constraint):
     """Applies a regulariser or a constraint to the transpose of a matrix."""
 
     def __init__(self, function: OfWeights) -> None:

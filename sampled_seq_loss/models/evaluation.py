@@ -46,6 +46,11 @@ class TokenMetrics:
         self._inputs, on_logits = inputs or MetricInputs(), inputs is None
         self._plain = _read_metrics("metrics", metrics, on_logits)
         self._weighted = _read_metrics("weighted_metrics", weighted_metrics, on_logits)
+        # Keras would load a wrapper's name as the custom function of that name.
+        given = zip(
+            [*(metrics or ()), *(weighted_metrics or ())], self._plain + self._weighted, strict=True
+        )
+        self._saved = [x if inspect.isfunction(x) else metric for x, metric in given]
         taken = ["loss", *(metric.name for metric in self._plain)]
         for metric in self._weighted:
             if metric.name in taken and metric not in self._plain:
@@ -56,11 +61,11 @@ class TokenMetrics:
         self.for_keras = as_compiled([*self._plain, *self._weighted])
         self._ties, self._may_warn = Findings([], tf.int64), True
 
-    def require_chunks(self, vocab_size: int) -> None:
+    def require_chunks(self, vocab_size: int, ignore_class: int | None) -> None:
         """Refuses a metric whose value depends on how the tokens are grouped."""
         for metric in (*self._plain, *self._weighted):
             if not isinstance(metric, Perplexity):
-                self._inputs.require_chunks(metric, vocab_size)
+                self._inputs.require_chunks(metric, vocab_size, ignore_class)
 
     def warning(self, function: StepFunction, strategy: tf.distribute.Strategy) -> StepFunction:
         """Wraps a Keras step function, to warn once if ties decide a top-k accuracy."""
@@ -79,7 +84,8 @@ class TokenMetrics:
 
     def get_config(self) -> Config:
         """The arguments of `compile` that make these metrics again."""
-        lists = {"metrics": self._plain, "weighted_metrics": self._weighted}
+        count = len(self._plain)
+        lists = {"metrics": self._saved[:count], "weighted_metrics": self._saved[count:]}
         return keras.saving.serialize_keras_object(lists)
 
     def update(

@@ -49,31 +49,40 @@ class MetricInputs:
                 f"[{axes}, V] {kind}. Received: this error from it. {error}"
             ) from error
 
-    def require_chunks(self, metric: keras.Metric, vocab_size: int) -> None:
+    def require_chunks(self, metric: keras.Metric, vocab_size: int, padding: int | None) -> None:
         """Refuses a metric that gives a trial batch another value in chunks than as a whole."""
-        labels, logits = _trial_batch(vocab_size)
+        labels, logits = _trial_batch(vocab_size, padding)
         flat_labels, flat_logits = tf.reshape(labels, [-1]), tf.reshape(logits, [-1, vocab_size])
-        whole = (labels, logits) if self.has_time_axis else (flat_labels, flat_logits)
+        if not self.has_time_axis:
+            labels, logits = flat_labels, flat_logits
 
         def in_chunks() -> None:
             for part in (slice(_TRIAL_CUT), slice(_TRIAL_CUT, None)):
                 ids = flat_labels[part]
                 self.update(metric, ids, flat_logits[part], tf.ones_like(ids, tf.float32))
 
-        actual = _result_of(metric, in_chunks)
         try:
-            expected = _result_of(
-                metric, lambda: metric.update_state(whole[0], self.outputs(whole[1]))
-            )
-        except _METRIC_ERRORS:
-            expected = np.full_like(actual, np.inf)
-        if not np.allclose(actual, expected, rtol=1e-3, atol=1e-7, equal_nan=True):
+            expected = _result_of(metric, lambda: metric.update_state(labels, self.outputs(logits)))
+        except _METRIC_ERRORS as error:
+            raise ValueError(
+                f"The metric {metric.name!r} must take labels as ids, with the model's outputs. "
+                f"Received: this error from it. {error}"
+            ) from error
+        agrees = np.allclose(_result_of(metric, in_chunks), expected, 1e-3, 1e-7, equal_nan=True)
+        if not agrees or self._is_by_sequence(metric, labels, logits):
             raise ValueError(
                 f"The metric {metric.name!r} must give the same value however the tokens are "
                 "grouped, since it gets them in chunks. Received: one that depends on whole "
-                "sequences or batches. Compute it in a callback, from the model itself; for "
-                "perplexity, use sampled_seq_loss.Perplexity."
+                "sequences or batches. Write it as a Metric that keeps sums over the tokens, or "
+                "compute it in a callback. For perplexity, use sampled_seq_loss.Perplexity."
             )
+
+    def _is_by_sequence(self, metric: keras.Metric, labels: tf.Tensor, logits: tf.Tensor) -> bool:
+        """A mean for each sequence differs only where their lengths do."""
+        if not self.has_time_axis or type(metric) is not keras.metrics.MeanMetricWrapper:
+            return False
+        inputs = (tf.cast(x, metric.dtype) for x in (labels, self.outputs(logits)))
+        return np.size(function_of(metric)(*inputs)) == len(labels)
 
     def _shaped(self, values: tf.Tensor) -> tf.Tensor:
         return values[:, None] if self.has_time_axis else values
@@ -109,10 +118,13 @@ def _for_each_token(
     return values, is_nan & ~tf.reduce_any(tf.math.is_nan(logits), 1)
 
 
-def _trial_batch(vocab_size: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """`[B, T]` labels and their logits. The labels avoid the low ids, which metrics often mask."""
+def _trial_batch(vocab_size: int, padding: int | None) -> tuple[tf.Tensor, tf.Tensor]:
+    """`[B, T]` labels that are not padding, and their logits."""
     rng = np.random.default_rng(0)
     labels = rng.integers(vocab_size // 2, vocab_size, _TRIAL_HITS.shape, np.int32)
+    # A metric that leaves out an unknown word or an end id gives its chunks other weights.
+    special = [i for i in range(1, min(4, vocab_size)) if i != padding]
+    labels[0, : len(special)] = special
     logits = rng.standard_normal([*labels.shape, vocab_size], np.float32)
     np.put_along_axis(logits, labels[..., None], np.where(_TRIAL_HITS, 8, -4)[..., None], -1)
     return tf.constant(labels), tf.constant(logits)

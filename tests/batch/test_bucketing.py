@@ -82,6 +82,7 @@ def test_a_longer_example_is_an_error(options):
         (lambda rows: rows, {"max_length": 9}, "`max_length` must be an int from 1 to 8"),
         (lambda rows: rows, {"padding_values": 0.5}, "0.5 for a tensor of int32"),
         (lambda rows: rows, {"padding_values": "a"}, "'a' for a tensor of int32"),
+        (lambda rows: rows.map(lambda x: (x, x > 0)), {"padding_values": 1}, "a value for each"),
         (lambda rows: rows, {"padding_values": (0, 0)}, "the structure of an example"),
     ],
 )

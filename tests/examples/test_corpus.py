@@ -74,6 +74,7 @@ def test_a_vocabulary_is_sorted_by_frequency_and_text_stays_text():
     [
         ("Hi there.\nGo\n", "Grüß dich!\nGeh"),
         ("\ufeffHi\tthere.\r\n\r\nGo\r\n", "Grüß\u2028dich!\n \nGeh\n\n\n"),
+        ("Hi\rthere.\nGo\n", "Grüß dich!\nGeh"),
     ],
 )
 def test_parallel_files_give_the_same_pairs(tmp_path, sources, targets):
@@ -133,6 +134,12 @@ def test_a_spreadsheets_quotes_need_a_decision(tmp_path, line):
     with pytest.raises(InputError, match=r"line 1.*--quoted"):
         read(tmp_path, line)
     assert read(tmp_path, line, quoted=True) == [(["Say", '"', "hi", '"'], ["Sag"])]
+
+
+def test_a_tab_in_a_quoted_column_is_not_taken_for_its_end(tmp_path):
+    with pytest.raises(InputError, match=r"line 1.*--quoted"):
+        read(tmp_path, '"Go\ton"\tWeiter')
+    assert read(tmp_path, '"Go\ton"\tWeiter', quoted=True) == [(["Go", "on"], ["Weiter"])]
 
 
 def test_combining_marks_stay_in_their_word():

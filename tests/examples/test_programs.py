@@ -41,7 +41,7 @@ def perplexity(output):
 def assert_same_weights(*folders):
     one, other = (np.load(folder / "checkpoint.npz") for folder in folders)
     for name in set(one) - {"settings"}:
-        if one[name].dtype != np.int64 or one[name].ndim:  # Not the hash of a rounded kernel.
+        if np.abs(one[name]).max() < 2**40:  # Not the hashes of a kernel, which rounding changes.
             np.testing.assert_allclose(one[name], other[name], atol=1e-3)
 
 

@@ -19,12 +19,13 @@ from sampled_seq_loss.base.private_apis import (
     keras_mask,
     layers_of,
     mask_dropping_layers,
+    set_keras_mask,
 )
 from sampled_seq_loss.base.types import Nested
 from sampled_seq_loss.models.conversion.example_inputs import possible_inputs
 from sampled_seq_loss.models.conversion.final_layer import KINDS, FinalLayer, final_layers_in
 from sampled_seq_loss.models.conversion.tail import read_tail
-from sampled_seq_loss.models.conversion.trunk import Cut, Trunk, run_to
+from sampled_seq_loss.models.conversion.trunk import Cut, Masks, Trunk, mask_given, run_to
 from sampled_seq_loss.models.model_inputs import declared_inputs, is_stateful, symbolic
 
 # What a model raises for inputs of a type or shape that it was not written for.
@@ -101,7 +102,9 @@ def _run_once(
         if len(outputs) != 1 or len(outputs[0].shape) not in (2, 3):
             raise ValueError(
                 "`model` must have one output, [B, T, V] or [B, V]. Received: "
-                f"{model.name!r}, with the shapes {[tuple(x.shape) for x in outputs]}."
+                f"{model.name!r}, with the shapes {[tuple(x.shape) for x in outputs]}. Of several, "
+                "convert the logits alone, as in keras.Model(model.input, model.outputs[0]), which "
+                "shares the layers."
             )
         return inputs, outputs[0].shape[-1], calls
     advice = "" if given else " Pass a batch of real inputs as `example`."
@@ -138,13 +141,35 @@ def _find_mask_source(model: keras.Model, final: FinalLayer, inputs: Nested) -> 
     layers = mask_dropping_layers(model)
     if all(layer.supports_masking for layer in layers):
         return None
-    with contextlib.suppress(*_UNFIT_INPUT), keras.StatelessScope(), _passing_masks(layers):
-        states, masks = run_to(final, model, inputs, False, layers)
-        arriving = keras_mask(states)
-        for layer, mask in masks:
-            if arriving is not None and np.array_equal(mask, arriving):
+
+    def arriving_mask(marked: keras.Layer | None) -> tuple[tf.Tensor | None, Masks]:
+        with keras.StatelessScope(), intercepting_calls([marked] if marked else [], _marking):
+            states, masks = run_to(final, model, inputs, False, layers)
+        return keras_mask(states), masks
+
+    with contextlib.suppress(*_UNFIT_INPUT), _passing_masks(layers):
+        arriving, masks = arriving_mask(None)
+        for layer, mask in masks:  # Equal values alone may be chance, as for a source and a target.
+            if _are_equal(arriving, mask) and _are_equal(arriving_mask(layer)[0], _marked(mask)):
                 return layers.index(layer)
     return None
+
+
+def _marking(_: keras.Layer, call: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    """Gives a layer's sequence of states a mask that can be recognised later."""
+    mask, result = mask_given(args, kwargs), call(*args, **kwargs)
+    states = keras.tree.flatten(result)[0]
+    if mask is not None and len(states.shape) == 3:
+        set_keras_mask(states, _marked(mask))
+    return result
+
+
+def _marked(mask: tf.Tensor) -> tf.Tensor:
+    return tf.concat([mask[:, :-1], tf.concat([~mask[:1, -1:], mask[1:, -1:]], 0)], 1)
+
+
+def _are_equal(one: tf.Tensor | None, other: tf.Tensor) -> bool:
+    return one is not None and np.array_equal(one, other)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ class SharedHead(SampledSoftmax):
     """Uses the model's own bias, and its own table if that is `[V, H]`.
 
     A sparse gradient has rows, so in place of an `[H, V]` kernel the head trains a transposed
-    copy, which `synchronize` writes back.
+    copy, which `synchronizing` writes back.
     """
 
     kernel: keras.Variable | None  # The variable that the copy stands for.
@@ -47,11 +47,11 @@ class SharedHead(SampledSoftmax):
             regularizer=for_transpose(kernel.regularizer),
             constraint=for_transpose(kernel.constraint),
         )
-        # That of the kernel when it was last written. As a weight, it is restored with the others.
-        self._fingerprint = self._add(
-            "fingerprint",
-            (),
-            lambda shape, dtype: _fingerprint_of(kernel),
+        # Of the kernel when the two last agreed. As a weight, it is restored with them.
+        self._fingerprints = self._add(
+            "fingerprints",
+            (2,),
+            lambda shape, dtype: _fingerprints_of(kernel),
             dtype="int64",
             trainable=False,
             aggregation="none",
@@ -84,20 +84,31 @@ class SharedHead(SampledSoftmax):
         if self.kernel is not None:
             self._table.trainable = self.kernel.trainable
 
-    def take_changes(self) -> bool:
-        """Copies the kernel again if something else has written to it, such as `load_weights`."""
-        if self.kernel is None or _fingerprint_of(self.kernel) == self._fingerprint.numpy():
+    def kernel_has_changed(self, quickly: bool) -> bool:
+        """Whether something else has written to it. `quickly` looks at one number of each class."""
+        if self.kernel is None:
             return False
-        self._table.assign(tf.transpose(unwrap_variable(self.kernel)))
-        self._fingerprint.assign(_fingerprint_of(self.kernel))
-        return True
+        return bool(
+            _fingerprint_of(self.kernel, quickly) != self._fingerprints.numpy()[int(quickly)]
+        )
 
-    def synchronize(self) -> None:
-        """Makes the kernel and the copy agree."""
-        if self.kernel is not None and not self.take_changes():
+    def read_kernel(self) -> None:
+        """Makes the copy from the kernel again."""
+        if self.kernel is not None:
+            self._table.assign(tf.transpose(unwrap_variable(self.kernel)))
+            self._fingerprints.assign(_fingerprints_of(self.kernel))
+
+    def write_kernel(self) -> None:
+        """Gives the kernel what the copy has learned."""
+        if self.kernel is not None:
             self.kernel.assign(tf.transpose(unwrap_variable(self._table)))
-            self._fingerprint.assign(_fingerprint_of(self.kernel))
+            self._fingerprints.assign(_fingerprints_of(self.kernel))
 
 
-def _fingerprint_of(kernel: keras.Variable) -> tf.Tensor:
-    return tf.bitcast(tf.fingerprint(tf.reshape(unwrap_variable(kernel), [1, -1]))[0], tf.int64)
+def _fingerprint_of(kernel: keras.Variable, first_row_only: bool) -> tf.Tensor:
+    numbers = unwrap_variable(kernel)[0] if first_row_only else unwrap_variable(kernel)
+    return tf.bitcast(tf.fingerprint(tf.reshape(numbers, [1, -1]))[0], tf.int64)
+
+
+def _fingerprints_of(kernel: keras.Variable) -> tf.Tensor:
+    return tf.stack([_fingerprint_of(kernel, first_row_only) for first_row_only in (False, True)])

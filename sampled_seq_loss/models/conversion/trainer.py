@@ -2,15 +2,17 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
+import tensorflow as tf
 
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, serializable
-from sampled_seq_loss.base.types import Nested
+from sampled_seq_loss.base.types import DenseOrRagged, Nested
 from sampled_seq_loss.models import tying
 from sampled_seq_loss.models.conversion.probing import find_trunk
 from sampled_seq_loss.models.conversion.shared_head import SharedHead
+from sampled_seq_loss.models.conversion.synchronizing import Synchronizer
 from sampled_seq_loss.models.conversion.trunk import Trunk
 from sampled_seq_loss.models.evaluation import MetricLike, TokenMetrics
 from sampled_seq_loss.models.metric_inputs import MetricInputs
@@ -19,6 +21,8 @@ from sampled_seq_loss.models.model_inputs import Specs, declared_inputs, serving
 from sampled_seq_loss.optimizers.decay import exclude_positions, undecayed_positions
 from sampled_seq_loss.sampling.guided import GuidedSampler
 from sampled_seq_loss.sampling.request import Sampler
+
+Results: TypeAlias = float | list[float] | dict[str, float]
 
 # The head's arguments that leave its logits alone.
 _HEAD_OPTIONS = (
@@ -90,7 +94,8 @@ def from_model(
             "`from_model` keeps the logits and the weights of `model`, so `head_options` must be "
             f"among {list(_HEAD_OPTIONS)}. Received: {refused}."
         )
-    head_options.setdefault("ignore_class", _ignore_class_of(model))
+    if "ignore_class" not in head_options:
+        head_options["ignore_class"] = _ignore_class_of(model)
     with model.distribute_strategy.scope():
         trunk = find_trunk(model, projection, example)
         final = trunk.final
@@ -131,9 +136,21 @@ def _check_model(model: keras.Model) -> None:
 
 
 def _ignore_class_of(model: keras.Model) -> int | None:
-    loss: keras.Loss = getattr(model, "loss", None)
-    is_sparse = isinstance(loss, keras.losses.SparseCategoricalCrossentropy)
-    return loss.get_config().get("ignore_class") if is_sparse else None
+    """That of the loss that the model is compiled with. Another loss may mask in its own way."""
+    for loss in keras.tree.flatten(getattr(model, "loss", None)):
+        if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):
+            return loss.get_config().get("ignore_class")
+        if (
+            loss is not None
+            and getattr(loss, "__name__", loss) != "sparse_categorical_crossentropy"
+        ):
+            warnings.warn(
+                f"{model.name!r} is compiled with the loss {loss!r}, which the trainer does not "
+                "call. Its own is the sparse cross-entropy. Pass the label of your padding as "
+                "`ignore_class`, or ignore_class=None if a mask or a weight marks it.",
+                stacklevel=3,
+            )
+    return None
 
 
 @serializable
@@ -147,13 +164,16 @@ class Trainer(SequenceModel):
         head.attach(body)
         super().__init__(body, head, **kwargs)
         self._build_for(body.input_specs)
-        # Looking for changes reads the whole kernel, so a loop of single steps does that once.
-        self._is_ahead = False
+        self._synchronizer = Synchronizer(head)
+
+    def __call__(self, inputs: Nested, *args: Any, **kwargs: Any) -> DenseOrRagged:
+        if tf.executing_eagerly() and kwargs.get("logits", True):  # Not in a step.
+            self._synchronizer.update_copy(quickly=True)
+        return super().__call__(inputs, *args, **kwargs)
 
     def to_model(self) -> keras.Model:
         """The model that `from_model` was given, with the weights that the trainer has now."""
-        self.head.synchronize()
-        self._is_ahead = False
+        self._synchronizer.update_model()
         return self.body.model
 
     @property
@@ -183,31 +203,32 @@ class Trainer(SequenceModel):
         **kwargs: Any,
     ) -> keras.callbacks.History:
         """As `SequenceModel.fit`, and it keeps the model up to date."""
-        self.head.take_changes()
         self.head.follow_freezing()
         self._follow_weight_decay()
-        callbacks = [_Synchronizing(), *keras.tree.flatten(callbacks or [])]
-        try:
+        with self._synchronizer.fitting(keras.tree.flatten(callbacks or [])) as callbacks:
             return super().fit(x, y, batch_size, epochs, verbose, callbacks, *args, **kwargs)
-        finally:
-            self.to_model()
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> float | list[float] | dict[str, float]:
-        """As Keras's, with the exact loss."""
-        self.head.take_changes()
+    def evaluate(self, *args: Any, **kwargs: Any) -> Results:
+        self._synchronizer.update_copy()
         return super().evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Nested:
-        """As Keras's. It gives logits, even if the model ends in a softmax."""
-        self.head.take_changes()
+        self._synchronizer.update_copy()
         return super().predict(*args, **kwargs)
 
-    def train_on_batch(self, *args: Any, **kwargs: Any) -> float | list[float] | dict[str, float]:
-        """Makes one update. Call `to_model` before you use the model."""
-        if not self._is_ahead:
-            self.head.take_changes()
-        self._is_ahead = True
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Results:
+        self._synchronizer.update_copy(quickly=True)
+        self._synchronizer.note_step()
+        self._follow_weight_decay()
         return super().train_on_batch(*args, **kwargs)
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Results:
+        self._synchronizer.update_copy(quickly=True)
+        return super().test_on_batch(*args, **kwargs)
+
+    def predict_on_batch(self, x: Nested) -> Nested:
+        self._synchronizer.update_copy(quickly=True)
+        return super().predict_on_batch(x)
 
     def make_train_function(self, force: bool = False) -> None:
         # Making the optimiser's variables inside the step would have it traced twice.
@@ -233,7 +254,7 @@ class Trainer(SequenceModel):
     ) -> TokenMetrics:
         inputs = MetricInputs(self.body.cut.ending, has_time_axis=self.body.cut.states_rank == 3)
         found = TokenMetrics(metrics, weighted_metrics, inputs)
-        found.require_chunks(self.head.vocab_size)
+        found.require_chunks(self.head.vocab_size, self.head.ignore_class)
         return found
 
     def _serving_signature(self) -> list[Specs]:
@@ -241,19 +262,3 @@ class Trainer(SequenceModel):
         if declared is None:
             return super()._serving_signature()
         return serving_signature(declared, any_length=False)
-
-
-class _Synchronizing(keras.callbacks.Callback):
-    """Runs before the user's callbacks. Validation comes before the end of its epoch."""
-
-    def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
-        self.model.head.take_changes()  # Those of a callback, at the end of the last epoch.
-
-    def on_test_begin(self, logs: object = None) -> None:
-        self.model.to_model()
-
-    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
-        self.model.to_model()
-
-    def on_train_end(self, logs: object = None) -> None:
-        self.model.to_model()

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -19,6 +19,8 @@ from sampled_seq_loss.base.types import Config, Nested
 from sampled_seq_loss.models.conversion.final_layer import FinalLayer, final_layers_in
 from sampled_seq_loss.models.metric_inputs import Ending
 from sampled_seq_loss.models.model_inputs import Specs, declared_inputs, symbolic
+
+Masks: TypeAlias = list[tuple[keras.Layer, tf.Tensor]]  # Each with the layer that got it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +123,7 @@ def run_to(
     inputs: Nested,
     training: bool | None,
     watched: Sequence[keras.Layer],
-) -> tuple[tf.Tensor, list[tuple[keras.Layer, tf.Tensor]]]:
+) -> tuple[tf.Tensor, Masks]:
     """The states that reach `final`, and in order the masks that the `watched` layers got."""
     masks = []
 

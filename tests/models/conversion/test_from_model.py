@@ -97,11 +97,23 @@ def test_a_sequential_that_its_first_batch_built_takes_any_length():
 
 def test_the_ignore_class_of_the_compiled_loss_carries_over():
     model = keras.Sequential([user_models.ids(), layers.Embedding(V, H), layers.Dense(V)])
-    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(True, ignore_class=0))
+    model.compile(loss=[keras.losses.SparseCategoricalCrossentropy(True, ignore_class=0)])
     expected = numpy_losses(model(X).numpy(), Y)
     assert compiled(model).evaluate(X, Y, verbose=0) == pytest.approx(expected[REAL].mean(), 1e-5)
     unmasked = compiled(model, ignore_class=None).evaluate(X, Y, verbose=0)
     assert unmasked == pytest.approx(expected.mean(), 1e-5)
+
+    model.compile(loss=lambda labels, logits: 0.0)
+    with pytest.warns(UserWarning, match="Pass the label of your padding"):
+        ssl.from_model(model)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_the_mask_is_the_targets_even_if_the_example_does_not_show_it(steps):
+    name, example = "encoder and decoder", np.ones([1, steps], np.int32)
+    model = make(name)
+    actual = compiled(model, example=(example, example)).evaluate(inputs_for(name, X), Y)
+    assert actual == pytest.approx(float(own_loss(name, model)), 1e-5)
 
 
 def test_converting_leaves_the_state_of_the_model_alone():

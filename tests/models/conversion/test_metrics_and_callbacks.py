@@ -43,6 +43,14 @@ def first_step(labels, outputs):
     return outputs[:, 0, 0]
 
 
+def mean_by_sentence(labels, outputs):
+    return tf.reduce_mean(confidence(labels, outputs), 1)
+
+
+def accuracy_on_known_words(labels, outputs):
+    return masked_accuracy(tf.where(labels == 1, tf.zeros_like(labels), labels), outputs)
+
+
 def shifted(labels, outputs):
     return outputs[:, 1, 0]
 
@@ -77,7 +85,19 @@ def test_metrics_get_the_logits_of_a_model_that_gives_logits():
     assert actual == pytest.approx(model(X).numpy().max(-1)[REAL].mean(), 1e-5)
 
 
-@pytest.mark.parametrize("metric", [exact_match, batch_perplexity, first_step, shifted, "auc"])
+@pytest.mark.parametrize(
+    "metric",
+    [
+        exact_match,
+        batch_perplexity,
+        first_step,
+        shifted,
+        mean_by_sentence,
+        accuracy_on_known_words,
+        "auc",
+        "mean_squared_error",
+    ],
+)
 def test_a_metric_that_cannot_run_in_chunks_is_refused_by_name(metric):
     with pytest.raises(ValueError, match=f"The metric '{getattr(metric, '__name__', metric)}"):
         compiled(make("sequential"), metrics=[metric])
@@ -145,19 +165,88 @@ def test_the_model_is_up_to_date_when_fit_raises():
     assert_all_close(model.get_weights(), trainer.to_model().get_weights(), 1e-6)
 
 
-@pytest.mark.parametrize("then", ["fit", "evaluate", "predict", "train_on_batch", "to_model"])
+@pytest.mark.parametrize(
+    "then",
+    [
+        "fit",
+        "evaluate",
+        "predict",
+        "train_on_batch",
+        "test_on_batch",
+        "predict_on_batch",
+        "__call__",
+        "to_model",
+    ],
+)
 def test_weights_that_the_model_gets_later_are_not_lost(then):
     def use(trainer):
-        arguments = {"predict": (X,), "to_model": ()}.get(then, (X, Y))
+        arguments = (
+            () if then == "to_model" else (X,) if "predict" in then or "call" in then else (X, Y)
+        )
         result = getattr(trainer, then)(*arguments)
-        return [result] if then in ("evaluate", "predict") else trainer.to_model().get_weights()
+        return (
+            trainer.to_model().get_weights()
+            if then in ("fit", "train_on_batch", "to_model")
+            else [result]
+        )
 
     model, twin = make("sequential"), make("sequential")
     trainer, weights = compiled(model), [x * 0.5 for x in model.get_weights()]
     trainer.fit(X, Y)
+    trainer.reset_metrics()  # Keras 3.10's `test_on_batch` does not.
     for each in (model, twin):
         each.set_weights(weights)
     assert_all_close(use(trainer), use(compiled(twin)), 1e-5)
+
+
+def test_weights_that_are_loaded_between_single_steps_are_trained():
+    model, twin = make("sequential"), make("sequential")
+    trainer, other = compiled(model), compiled(twin)
+    trainer.train_on_batch(X, Y)
+    model.set_weights([x * 0.5 for x in twin.get_weights()])
+    twin.set_weights(model.get_weights())
+    with pytest.warns(UserWarning, match="Its updates since then are dropped"):
+        trainer.train_on_batch(X, Y)
+    other.train_on_batch(X, Y)
+    assert_all_close(trainer.to_model().get_weights(), other.to_model().get_weights(), 1e-6)
+
+
+def shrinking(get_model):
+    def shrink(batch, logs):
+        kernel = get_model().layers[-1].kernel
+        kernel.assign(kernel * 0.5)
+
+    return {
+        "batch_size": 1,
+        "shuffle": False,
+        "callbacks": [keras.callbacks.LambdaCallback(on_train_batch_end=shrink)],
+    }
+
+
+@pytest.mark.filterwarnings("error:Something changed")
+def test_a_callback_may_change_the_weights_after_each_step():
+    model, twin = make("sequential"), make("sequential")
+    trainer = compiled(model)
+    trainer.fit(X, Y, **shrinking(trainer.to_model))
+    twin.compile(keras.optimizers.SGD(0.5), "sparse_categorical_crossentropy", run_eagerly=True)
+    twin.fit(X, Y, **shrinking(lambda: twin))
+    assert_all_close(model.get_weights(), twin.get_weights(), 1e-4)
+
+
+def test_a_callback_that_changes_a_stale_kernel_loses_no_training():
+    model, twin = make("sequential"), make("sequential")
+    with pytest.warns(UserWarning, match="That change is dropped"):
+        compiled(model).fit(X, Y, **shrinking(lambda: model))
+    compiled(twin).fit(X, Y, batch_size=1, shuffle=False)
+    assert_all_close(model.get_weights(), twin.get_weights(), 1e-6)
+
+
+def test_a_trainer_with_an_unregistered_metric_function_resumes(tmp_path):
+    trainer = compiled(make("sequential"), metrics=[confidence])
+    expected = trainer.evaluate(X, Y, return_dict=True)
+    trainer.save(tmp_path / "trainer.keras")
+    loaded = keras.saving.load_model(tmp_path / "trainer.keras", {"confidence": confidence})
+    assert loaded.evaluate(X, Y, return_dict=True) == pytest.approx(expected)
 
 
 def test_a_plain_checkpoint_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
