@@ -10,7 +10,7 @@ from measuring.timing import Contender
 from workloads.inputs import LossInputs, make_inputs
 from workloads.losses import NUM_SAMPLED
 
-SAMPLERS = {
+SAMPLERS: dict[str, tuple[sampled_seq_loss.Sampler, int]] = {  # With the rounds of each.
     "static": (sampled_seq_loss.LogUniformSampler(), 200),
     "guided": (sampled_seq_loss.GuidedSampler(), 30),
 }
