@@ -36,6 +36,7 @@ def search(
         table,
         bias,
         max_length=2 * tf.math.count_nonzero(source != PAD, 1, dtype=tf.int32),
+        min_length=2,  # A beam likes the empty translation, which is never right.
         end_id=BOUNDARY,
         exclude=[PAD, UNKNOWN],
         beam_width=beam.width,
