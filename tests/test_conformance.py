@@ -359,7 +359,12 @@ class TestEveryName:
             check(name, local)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+def test_from_model_says_that_it_needs_eager_execution():
+    with tf.Graph().as_default(), pytest.raises(RuntimeError, match="must be called eagerly"):
+        Case("from_model", "float32")
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "from_model"])
 def test_in_a_v1_graph_and_session(name):
     v1, values = tf.compat.v1, [x.numpy() for x in inputs("float32")]
     with tf.Graph().as_default(), v1.Session() as session:

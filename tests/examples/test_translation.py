@@ -13,7 +13,7 @@ import tensorflow as tf
 from absl import flags
 from absl.testing import flagsaver
 
-from tests.examples.test_programs import assert_same_weights, perplexity, run, write_data
+from tests.examples.test_programs import EXAMPLES, assert_same_weights, perplexity, run, write_data
 from text_data import batching
 from text_data.errors import InputError
 from text_data.pairs import Sentence
@@ -26,15 +26,7 @@ from translating import choices
 TRAINING = ["--train=text.en", "--train_target=text.de", "--valid=pairs.tsv", "--epochs=20"]
 TRAINING += ["--max_tokens=100", "--layers=1", "--warmup_steps=60", "--num_sampled=40"]
 TRAINING += ["--dropout=0.02"]
-SERVE = """
-import sys
-sys.modules["sampled_seq_loss"] = sys.modules["keras"] = None
-import sentencepiece, tensorflow as tf
-pieces = sentencepiece.SentencePieceProcessor(model_file="served/sentencepiece.model")
-model = tf.saved_model.load("served")
-ids = tf.ragged.constant(pieces.encode(["two", "", "one four three"])).to_tensor(-1)
-print([pieces.decode([i for i in row if i >= 0]) for row in model.translate(ids).numpy().tolist()])
-"""
+WITHOUT_KERAS = 'import sys; sys.modules["sampled_seq_loss"] = sys.modules["keras"] = None\n'
 
 
 def write_parallel(folder):
@@ -68,11 +60,13 @@ def test_translating_needs_no_corpus_and_writes_nothing(trained, tmp_path):
     assert [path.stat().st_mtime_ns for path in saved.iterdir()] == [before]
 
 
-def test_the_export_translates_with_tensorflow_alone(trained):
-    result = subprocess.run([sys.executable, "-c", SERVE], cwd=trained[0], capture_output=True)
-    assert result.stdout.decode().strip() == "['zwei', '', 'eins vier drei']", (
-        result.stderr.decode()
-    )
+def test_the_guides_snippet_translates_with_tensorflow_alone(trained):
+    guide = (EXAMPLES.parent / "docs/guides/translate-text.md").read_text("utf-8")
+    (snippet,) = re.findall(r"^```py\n(.*?)^```", guide, re.M | re.S)
+    snippet = snippet.replace('"Where is the station?"', '"two", "", "one four three"')
+    command = [sys.executable, "-c", WITHOUT_KERAS + snippet]
+    result = subprocess.run(command, cwd=trained[0], capture_output=True, text=True)
+    assert result.stdout.strip() == "['zwei', '', 'eins vier drei']", result.stderr
 
 
 def test_a_resumed_run_equals_an_unbroken_one(trained, tmp_path):

@@ -8,7 +8,9 @@ import sys
 import keras_hub
 import numpy as np
 import pytest
+import tensorflow as tf
 
+import sampled_seq_loss
 from tests.small_models import numpy_losses
 from text_data.errors import InputError
 from tuning import corpus, training
@@ -64,6 +66,19 @@ def test_the_windows_hold_every_token_as_a_label(preset):
     line = [TOKENS.index(x) for x in ("ab", "c", "Ġ", "d", "e", "Ċ")]
     assert np.concatenate([train, valid])[:, 1:].ravel().tolist() == (line * 80)[1:476]
     assert len(valid) == 2
+
+
+def test_the_guides_snippet_trains_the_model(preset):
+    guide = (PROGRAM.parents[1] / "docs/guides/train-your-own-model.md").read_text("utf-8")
+    (snippet,) = re.findall(r"^```py\n(.*?)^```", guide, re.M | re.S)
+    snippet = snippet.replace("hf://distilbert/distilgpt2", str(preset / "tiny"))
+    names = {"tf": tf, "seq": sampled_seq_loss}
+    exec(snippet.replace("= 128", "= 16"), names)
+    untrained = keras_hub.models.CausalLM.from_preset(str(preset / "tiny"))
+    before, after = (
+        x.backbone.token_embedding.embeddings.numpy() for x in (untrained, names["model"])
+    )
+    assert np.abs(after - before).max() == pytest.approx(5e-5, 0.01)
 
 
 def test_faults_are_named(preset):

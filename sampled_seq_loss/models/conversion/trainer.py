@@ -88,6 +88,11 @@ def from_model(
         [7, 2]
     """
     require_tensorflow_backend("from_model")
+    if not tf.executing_eagerly():
+        raise RuntimeError(
+            "`from_model` runs the model, so it must be called eagerly. Received: a call inside a "
+            "tf.function or a TensorFlow 1 graph."
+        )
     _check_model(model)
     if refused := sorted(set(head_options) - set(_HEAD_OPTIONS)):
         raise ValueError(
