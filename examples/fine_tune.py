@@ -31,6 +31,7 @@ VALID_TOKENS = flags.DEFINE_integer("valid_tokens", 16_384, "The most to score."
 NUM_SAMPLED = flags.DEFINE_integer("num_sampled", 2048, "Negatives in a step.", lower_bound=1)
 LEARNING_RATE = flags.DEFINE_float("learning_rate", 5e-5, "The rate after the warm-up.", 0, 1)
 SEED = flags.DEFINE_integer("seed", 0, "Seeds batches, dropout and negatives.", 0, 2**31 - 1)
+FREEZE_TABLE = flags.DEFINE_bool("freeze_table", False, "Leave the token embedding as it is.")
 SAVE = flags.DEFINE_string("save", None, "A new folder for the model that the last loss trains.")
 
 flags.register_validator(CHOSEN, lambda x: x and set(x) <= set(LOSSES), f"must be among {LOSSES}")
@@ -43,7 +44,9 @@ def make_job() -> Job:
     valid = valid[: max(VALID_TOKENS.value // WINDOW.value, 1)]
     print(f"Training: {train[:, 1:].size:,} tokens. Validation: {valid[:, 1:].size:,}.", flush=True)
     sizes = STEPS.value, BATCH_SIZE.value, NUM_SAMPLED.value
-    return Job(MODEL.value, train, valid, *sizes, LEARNING_RATE.value, SEED.value)
+    return Job(
+        MODEL.value, train, valid, *sizes, LEARNING_RATE.value, SEED.value, FREEZE_TABLE.value
+    )
 
 
 def new_folder(name: str) -> str:

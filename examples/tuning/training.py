@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import re
 import resource
 import statistics
 import sys
@@ -37,6 +38,7 @@ class Job:
     num_sampled: int
     learning_rate: float
     seed: int
+    freezes_table: bool = False
 
     def batches(self) -> tf.data.Dataset:
         """The same for every loss. A short text is repeated."""
@@ -58,6 +60,8 @@ def load(job: Job) -> keras.Model:
     longest = getattr(model.backbone, "max_sequence_length", None) or math.inf
     if (window := job.train.shape[1] - 1) > longest:
         raise InputError(f"--window must be at most the model's {longest}. Received: {window}.")
+    if job.freezes_table:
+        model.backbone.token_embedding.trainable = False
     return model
 
 
@@ -81,7 +85,11 @@ def make_trainer(model: keras.Model, loss: str, job: Job) -> keras.Model:
         counts = np.bincount(job.train[:, 1:].ravel(), minlength=vocab_size)
         sampler = sampled_seq_loss.UnigramSampler(counts)
         trainer = sampled_seq_loss.from_model(model, job.num_sampled, sampler)
-    trainer.compile(sampled_seq_loss.RowAdam(rate))
+    # A table that gets only sparse gradients needs no momentum, which saves a copy of it.
+    table = model.backbone.token_embedding.embeddings
+    is_sparse = loss != "exact" and job.num_sampled < vocab_size and table.trainable
+    sparse_only = [re.escape(table.path)] if is_sparse else []
+    trainer.compile(sampled_seq_loss.RowAdam(rate, sparse_only=sparse_only))
     return trainer
 
 

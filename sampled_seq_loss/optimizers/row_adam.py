@@ -205,6 +205,11 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
         self, gradient: Gradient, variable: Variable, learning_rate: ScalarLike
     ) -> None:
         """Updates one variable with a gradient that has each row once."""
+        # Otherwise every decayed moment is computed at once, and held through the backward pass.
+        with tf.control_dependencies([values_of(gradient)]):
+            self._update(gradient, variable, learning_rate)
+
+    def _update(self, gradient: Gradient, variable: Variable, learning_rate: ScalarLike) -> None:
         state = self._state_of(variable)
         part = Rows(gradient, variable.shape[0]) if is_sparse(gradient) else Whole()
         dtype = state.velocity.dtype

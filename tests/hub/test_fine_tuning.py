@@ -61,6 +61,13 @@ def test_the_exact_loss_trains_as_the_dense_one_and_the_static_one_learns(preset
     assert static.after < 0.8 * static.before
 
 
+def test_a_frozen_table_is_not_trained(preset):
+    job = training.Job(str(preset / "tiny"), *windows(preset), 1, 1, 8, 0.01, 0, freezes_table=True)
+    trainer = training.make_trainer(training.load(job), "guided", job)
+    shapes = [x.shape for x in trainer.trainable_variables]
+    assert shapes and (len(TOKENS), 16) not in shapes
+
+
 def test_the_windows_hold_every_token_as_a_label(preset):
     train, valid = windows(preset, 5)
     line = [TOKENS.index(x) for x in ("ab", "c", "Ġ", "d", "e", "Ċ")]
