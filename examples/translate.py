@@ -76,7 +76,7 @@ def main() -> None:
 
     test = read_pairs(choices.TEST, choices.TEST_TARGET)
     if choices.EXPORT.value:
-        export.check_writable(choices.EXPORT.value)
+        files.check_writable(choices.EXPORT.value, "--export_dir")
     if options.TRAIN.value:
         translator, valid = train()
     else:

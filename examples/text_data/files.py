@@ -1,8 +1,10 @@
 """Text files as words, with errors that name the faulty line."""
 
 import gzip
+import pathlib
 import re
 import sys
+import tempfile
 import unicodedata
 import zlib
 from collections.abc import Iterator
@@ -61,6 +63,15 @@ def _open(path: str, newline: str | None) -> TextIO:
     if path.lower().endswith(".gz"):
         return gzip.open(path, "rt", encoding="utf-8-sig", newline=newline)
     return open(path, encoding="utf-8-sig", newline=newline)
+
+
+def check_writable(directory: str | pathlib.Path, flag: str) -> None:
+    """Makes the folder that `flag` names, to fail now rather than after the training."""
+    try:
+        (folder := pathlib.Path(directory).expanduser()).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {flag}: {error}") from None
 
 
 def tokenize(text: str, tokenized: bool = False) -> Words:

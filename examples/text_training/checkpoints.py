@@ -4,13 +4,13 @@ import contextlib
 import json
 import os
 import pathlib
-import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
 
+from text_data import files
 from text_data.errors import InputError
 
 Settings = Mapping[str, object]  # Values that JSON can hold.
@@ -50,11 +50,7 @@ class Checkpoint:
 
     def check_writable(self) -> None:
         """Fails now, rather than after the training."""
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.path.parent).close()
-        except OSError as error:
-            raise InputError(f"Cannot write to --checkpoint_dir: {error}") from None
+        files.check_writable(self.path.parent, "--checkpoint_dir")
 
     def restore(self) -> bool:
         """Loads the checkpoint, if there is one."""

@@ -2,27 +2,16 @@
 
 import json
 import pathlib
-import tempfile
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from text_data.errors import InputError
 from text_data.splitting import Subwords
 from text_data.vocabulary import BOUNDARY, PAD
 from translating.translator import Translator
 
 _FILLING = -1
-
-
-def check_writable(directory: str) -> None:
-    """Fails now, rather than after the training."""
-    try:
-        (folder := pathlib.Path(directory).expanduser()).mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"Cannot write to --export_dir: {error}") from None
 
 
 def export(translator: Translator, directory: str) -> None:

@@ -64,8 +64,13 @@ def has_reverse_table(tie_to: keras.layers.Embedding | None) -> bool:
 
 
 def reverse_table(tie_to: keras.layers.Embedding) -> tf.Tensor:
-    """That table as `[V, H]`. It is stored as `[H, V]`, so its gradient is dense."""
-    return with_dense_gradient(tf.transpose(unwrap_variable(tie_to.reverse_embeddings)))
+    """That table as `[V, H]`."""
+    return as_table(tie_to.reverse_embeddings)
+
+
+def as_table(kernel: keras.Variable | tf.Tensor) -> tf.Tensor:
+    """An `[H, V]` matrix as `[V, H]`. Its gradient is dense."""
+    return with_dense_gradient(tf.transpose(unwrap_variable(kernel)))
 
 
 def has_keras_call(layer: keras.Layer) -> bool:

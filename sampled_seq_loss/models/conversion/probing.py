@@ -48,7 +48,7 @@ def find_trunk(model: keras.Model, projection: keras.Layer | str | None, example
     with warnings.catch_warnings():  # The model's own warnings come again when it trains.
         warnings.simplefilter("ignore")
         inputs, width, calls = _run_once(model, finals, example)
-        call = _last_projection(model, calls, width, named)
+        call = _last_projection(model, finals, calls, width, named)
         call.final.check()
         tail = read_tail(model, call.final, inputs, call.logits)
         mask_source = _find_mask_source(model, call.final, inputs)
@@ -115,9 +115,13 @@ def _run_once(
 
 
 def _last_projection(
-    model: keras.Model, calls: list[_Projection], width: int, named: FinalLayer | None
+    model: keras.Model,
+    finals: list[FinalLayer],
+    calls: list[_Projection],
+    width: int,
+    named: FinalLayer | None,
 ) -> _Projection:
-    quantised = [x for x in final_layers_in(model) if x.owner.quantization_mode]
+    quantised = [x for x in finals if x.owner.quantization_mode]
     for final in quantised:  # Keras runs another method for these, so their calls are not seen.
         if final == named or (named is None and width in final.matrix.shape):
             final.check()

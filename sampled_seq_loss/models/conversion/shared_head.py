@@ -3,7 +3,6 @@
 import keras
 import tensorflow as tf
 
-from sampled_seq_loss.base.indexing import with_dense_gradient
 from sampled_seq_loss.base.keras_objects import serializable
 from sampled_seq_loss.base.private_apis import set_untracked, unwrap_variable
 from sampled_seq_loss.models import tying
@@ -71,7 +70,7 @@ class SharedHead(SampledSoftmax):
             return self._table
         if not self._final.is_transposed:
             return self._final.matrix
-        return with_dense_gradient(tf.transpose(unwrap_variable(self._final.matrix)))
+        return tying.as_table(self._final.matrix)
 
     def check_logits(self) -> None:
         """Refuses a subclass of a reversible embedding that makes its logits in another way."""
