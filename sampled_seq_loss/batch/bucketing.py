@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.checks import require_int
 from sampled_seq_loss.base.guards import fail_if
+from sampled_seq_loss.base.tracing import without_autograph
 from sampled_seq_loss.base.types import Nested
 
 # Under XLA each length costs a compilation, so they lie closest where most sentences are.
@@ -64,13 +65,14 @@ def batch_by_tokens(
         "Received: one of {length}."
     )
 
+    @without_autograph
     def length_of(*example: tf.Tensor) -> tf.Tensor:
         length = tf.reduce_max([tf.shape(example[place])[0] for place in sequences])
         return tf.where(fail_if(length > longest, message, length=length), 0, length)
 
     lengths = [*itertools.takewhile(lambda length: length < longest, _lengths()), longest]
     batches = flat.bucket_by_sequence_length(
-        tf.autograph.experimental.do_not_convert(length_of),
+        length_of,
         [length + 1 for length in lengths],
         [*(max_tokens // length for length in lengths), 1],  # No example reaches the last bucket.
         padding_values=_read_padding(padding_values, dataset.element_spec, flat.element_spec),
