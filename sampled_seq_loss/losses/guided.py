@@ -16,7 +16,7 @@ from sampled_seq_loss.projection.blocks import Block
 from sampled_seq_loss.projection.collectors import Collected, collector_for
 from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.projection.log_sum_exp import LogSumExp
-from sampled_seq_loss.projection.softmax import Needs, Softmax, Terms
+from sampled_seq_loss.projection.softmax import Gradients, Needs, Softmax, Terms
 from sampled_seq_loss.projection.spans import Span
 from sampled_seq_loss.projection.targets import Penalties, Sums, Targets
 from sampled_seq_loss.sampling.drawing import Sampling
@@ -24,6 +24,7 @@ from sampled_seq_loss.sampling.guided import draw_by_priority
 
 # Gives a chance to a class whose probability underflows.
 _LEAST_SQUARE = 1e-30
+_KEYS_IN_ORIGIN = 256
 
 
 class Guided(NamedTuple):
@@ -56,16 +57,39 @@ def guided_losses(
     )
     kept, log_total = projection.listed(tf.concat([drawn, labels], 0)), sums.total.result()
     factors = tf.gather(factors, kept.ids)
+    origin = _typical_key(projection, sizes, int(sampling.num_sampled))
 
     @opaque_gradient
     def with_sampled_gradient(_: tf.Tensor, rows: tf.Tensor, offsets: tf.Tensor) -> WithBackward:
         walk = softmax.walk(dataclasses.replace(kept, rows=rows, offsets=offsets))
-        return targets.losses(sums), lambda d: softmax.backward(
-            walk, log_total, d, Needs(), factors
-        )
+
+        def backward(d_losses: tf.Tensor) -> Gradients:
+            gradients = softmax.backward(walk, log_total, d_losses, Needs(), factors, origin)
+            if origin is None or not penalties.z_loss:
+                return gradients
+            # Only the z-loss keeps a token's gradient from summing to zero over its logits.
+            of_origin = (d_losses * 2 * penalties.z_loss * log_total)[:, None] * origin
+            return gradients._replace(queries=gradients.queries + of_origin)
+
+        return targets.losses(sums), backward
 
     losses = with_sampled_gradient(queries, kept.rows, kept.offsets)
     return Guided(losses, softmax, kept.without_gradient(), log_total)
+
+
+def _typical_key(projection: Projection, sizes: tf.Tensor, num_sampled: int) -> tf.Tensor | None:
+    """The mean key of the classes at the edge of the sample. It does not depend on the draw.
+
+    A trained table's rows share a large part, which the exact gradient of the queries cancels. A
+    sample's weights miss their sum a little, alike for all tokens, and would leave some of it in.
+    Measuring the keys from here removes that error. A cap spoils the cancelling, and gets None.
+    """
+    if not projection.scorer.is_linear:
+        return None
+    count = min(num_sampled + _KEYS_IN_ORIGIN, projection.table.vocab_size)
+    ids = tf.math.top_k(sizes, count).indices[-_KEYS_IN_ORIGIN:]
+    rows, _ = projection.table.read(ids, projection.scorer.dtype)
+    return tf.stop_gradient(tf.reduce_mean(projection.scorer.keys(rows), 0))
 
 
 def _without_padding(tokens: Tokens) -> tf.Tensor:

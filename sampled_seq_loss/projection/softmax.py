@@ -92,8 +92,12 @@ class Softmax:
         d_losses: tf.Tensor,
         needs: Needs,
         factors: tf.Tensor | None = None,
+        origin: tf.Tensor | None = None,
     ) -> Gradients:
-        """The gradients, from logits that it computes again. `factors`: see `with_targets`."""
+        """The gradients, from logits that it computes again.
+
+        For `factors` see `with_targets`, and for `origin` see `backpropagate`.
+        """
         slopes = self.targets.slopes(log_total, d_losses)
 
         def d_products(block: Block) -> tf.Tensor:
@@ -102,7 +106,9 @@ class Softmax:
 
         collector, span = collector_for(self.projection.runtime), walk.span
         blanks = collector.blank(span.rows, walk), collector.blank(span.offsets, walk)
-        d_queries, *by_class = self.backpropagate(walk, d_products, collector, blanks, needs)
+        d_queries, *by_class = self.backpropagate(
+            walk, d_products, collector, blanks, needs, origin
+        )
         d_rows, d_offsets = (
             None if part is None else collector.whole(part, like)
             for part, like in zip(by_class, (span.rows, span.offsets), strict=True)
@@ -129,14 +135,19 @@ class Softmax:
         collector: Collector,
         collected: tuple[Collected, Collected],
         needs: Needs,
+        origin: tf.Tensor | None = None,
     ) -> Gradients:
-        """Multiplies out the gradient of each block's products. `collected` gets the span's."""
+        """Multiplies out the gradient of each block's products. `collected` gets the span's.
+
+        For the queries' gradient, the keys are measured from the `[H]` `origin`.
+        """
         scorer, runtime = walk.scorer, self.projection.runtime
 
         def add_block(block: Block, sums: list[Collected]) -> list[Collected]:
             (d_queries, d_rows, d_offsets), d_products = sums, d_products_of(block)
             if needs.queries:
-                d_queries += scorer.spread_over(d_products, block.keys)
+                keys = block.keys if origin is None else block.keys - origin
+                d_queries += scorer.spread_over(d_products, keys)
             if needs.rows:
                 d_keys = scorer.spread_over(d_products, walk.queries, transpose_a=True)
                 d_rows = collector.write(d_rows, block, block.rows_backward(d_keys))

@@ -23,7 +23,11 @@ EVERY_OPTION = {
     "z_loss": 0.05,
     "exclude": np.array([[1, 8, -1], [3, 28, 2], [5, 29, 6]]),
 }
-OPTIONS = pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every option"])
+OPTIONS = pytest.mark.parametrize(
+    "options",
+    [{}, EVERY_OPTION, EVERY_OPTION | {"soft_cap": None}],
+    ids=["plain", "every option", "no cap"],
+)
 guided = functools.partial(ssl.sampled_softmax_loss, sampler=ssl.GuidedSampler())
 
 
@@ -202,3 +206,13 @@ def test_options_without_meaning_are_refused(options, received):
 def test_another_sampler_cannot_wrap_it():
     with pytest.raises(TypeError, match="must itself be the `sampler`"):
         guided(*BATCH.inputs, num_sampled=5, sampler=lambda x: ssl.GuidedSampler()(x))
+
+
+def test_what_all_rows_share_adds_no_noise_to_the_states_gradient():
+    options = {"weights": BATCH.weights, "num_sampled": 3, "seed": SEED}
+    plain, shifted = (
+        loss_and_gradients("eager", guided, batch, **options)[1]
+        for batch in (BATCH, BATCH.replace(table=BATCH.table + np.array([5.0, -3.0, 4.0])))
+    )
+    assert np.abs(plain - exact_in_numpy()[1]).max() > 1e-3  # The sample is too small to be exact.
+    np.testing.assert_allclose(shifted, plain, atol=1e-9)
