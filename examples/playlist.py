@@ -1,11 +1,10 @@
-"""Trains a next-item model on lines of item ids, and continues a playlist without repeats.
+"""Trains a next-item model on playlists or events, and continues a playlist without repeats.
 
     python examples/playlist.py --train=playlists.txt --start=17,4
 
-It shows `label_ranks` and `decode(no_repeat=True)`. With no file it makes up data.
+It shows `head.ranks` and `decode(no_repeat=True)`. With no file it makes up data.
 """
 
-import csv
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +13,7 @@ from absl import flags
 
 import sampled_seq_loss
 from launching import command_line
+from recommending import reading
 from text_data import batching, files
 from text_data.errors import InputError
 from text_data.files import Words
@@ -31,18 +31,10 @@ _GENRES, _SONGS_PER_GENRE, _PLAYLISTS, _SONGS_PER_PLAYLIST = 100, 50, 20_000, 12
 
 
 def read_playlists(path: str) -> list[Words]:
-    """Each line's ids, which stand between blanks, commas or semicolons, and may be quoted."""
-    playlists = []
-    for number, line in files.read_lines(path):
-        spaced = " ".join(files.tokenize(line.replace(",", " ").replace(";", " "), tokenized=True))
-        try:
-            items = next(csv.reader([spaced], delimiter=" ", strict=True), [])
-        except csv.Error as error:
-            raise InputError(f"{path}, line {number}: {error}.") from None
-        playlists.append([word for item in items for word in item.split()])
+    playlists = list(reading.items_by_user(path).values())
     if not any(len(items) > 1 for items in playlists):
         raise InputError(f"{path} has no line with two or more items.")
-    return [items for items in playlists if items]
+    return playlists
 
 
 def make_up_playlists() -> list[Words]:
@@ -64,10 +56,7 @@ def ranks_of_last_items(
         steps = tf.math.count_nonzero(recent, 1, dtype=tf.int32)
         hidden = tf.gather(model.body(recent), steps - 1, batch_dims=1)
         possible = tf.reduce_all(seen != last, 1)
-        head = model.head
-        return sampled_seq_loss.label_ranks(
-            last[:, 0], hidden, head.embeddings, head.bias, exclude=seen, weights=possible
-        )
+        return model.head.ranks(last[:, 0], hidden, seen, weights=possible, ignore_class=None)
 
     window = windows.WINDOW.value
     examples = [(ids[:-2][-window:], _RESERVED + ids[:-2], ids[-2:-1]) for ids in playlists]
@@ -134,6 +123,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     flags.adopt_module_key_flags(options)
+    flags.adopt_module_key_flags(reading)
     flags.adopt_module_key_flags(windows)
     flags.set_default(options.HIDDEN_SIZE, 64)
     flags.set_default(options.LEARNING_RATE, 1e-2)

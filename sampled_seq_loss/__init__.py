@@ -18,8 +18,11 @@ from sampled_seq_loss.models.head import SampledSoftmax
 from sampled_seq_loss.models.model import SequenceModel
 from sampled_seq_loss.models.perplexity import Perplexity
 from sampled_seq_loss.models.plain_checkpoint import PlainModelCheckpoint
+from sampled_seq_loss.models.ranking_metrics import NDCG, MeanReciprocalRank, RecallAtK
+from sampled_seq_loss.models.resizing.resize import resize_vocabulary
 from sampled_seq_loss.optimizers.loss_scaling import RowLossScaleOptimizer
 from sampled_seq_loss.optimizers.row_adam import RowAdam
+from sampled_seq_loss.projection.computed import ComputedTable
 from sampled_seq_loss.sampling.bias import UnigramBias
 from sampled_seq_loss.sampling.counting import count_labels
 from sampled_seq_loss.sampling.guided import GuidedSampler
@@ -35,13 +38,17 @@ from sampled_seq_loss.search.top_classes import TopK, top_k
 __version__ = "0.2.0.dev0"
 
 __all__ = [
+    "NDCG",
+    "ComputedTable",
     "Decoded",
     "GuidedSampler",
     "InBatchSampler",
     "LearnedUnigramSampler",
     "LogUniformSampler",
+    "MeanReciprocalRank",
     "Perplexity",
     "PlainModelCheckpoint",
+    "RecallAtK",
     "RowAdam",
     "RowLossScaleOptimizer",
     "SampleRequest",
@@ -67,6 +74,7 @@ __all__ = [
     "masked_softmax",
     "merge_rows",
     "partition_corpus",
+    "resize_vocabulary",
     "sampled_softmax_loss",
     "sampling_report",
     "token_log_probs",

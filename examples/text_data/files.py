@@ -1,5 +1,6 @@
 """Text files as words, with errors that name the faulty line."""
 
+import contextlib
 import gzip
 import pathlib
 import re
@@ -36,18 +37,26 @@ def read_all_lines(given: str, newline: str | None = None) -> Iterator[tuple[int
     `newline` is that of `open`.
     """
     path = name_of(given)
+    with reading(given, newline) as file:
+        lines = iter(lambda: file.readline(_MAX_LINE_CHARACTERS + 1), "")
+        for number, line in enumerate(lines, 1):
+            line = line.rstrip("\r\n")
+            if len(line) > _MAX_LINE_CHARACTERS:
+                raise InputError(
+                    f"{path}, line {number}: over {_MAX_LINE_CHARACTERS:,} characters long."
+                )
+            if "\0" in line:
+                raise InputError(f"{path}, line {number}: a NUL byte. Save the file as UTF-8.")
+            yield number, line
+
+
+@contextlib.contextmanager
+def reading(given: str, newline: str | None = None) -> Iterator[TextIO]:
+    """The open file. A fault in reading it becomes an `InputError`."""
+    path = name_of(given)
     try:
         with _open(given, newline) as file:
-            lines = iter(lambda: file.readline(_MAX_LINE_CHARACTERS + 1), "")
-            for number, line in enumerate(lines, 1):
-                line = line.rstrip("\r\n")
-                if len(line) > _MAX_LINE_CHARACTERS:
-                    raise InputError(
-                        f"{path}, line {number}: over {_MAX_LINE_CHARACTERS:,} characters long."
-                    )
-                if "\0" in line:
-                    raise InputError(f"{path}, line {number}: a NUL byte. Save the file as UTF-8.")
-                yield number, line
+            yield file
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8; if it is gzipped, end "

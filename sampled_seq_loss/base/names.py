@@ -26,6 +26,13 @@ class ArgumentNames:
 
 
 LOSS_NAMES = ArgumentNames()
+MODEL_NAMES = ArgumentNames(
+    labels="`y`",
+    hidden="the body's output",
+    weights="`sample_weight`",
+    padding_advice="If that is padding, set the head's `ignore_class`, or `sample_weight`.",
+    signed_weights_advice="",
+)
 
 
 def quoted(name: str) -> str:

@@ -64,6 +64,11 @@ def lower_is_better(metric: keras.Metric) -> None:
     metric._direction = "down"
 
 
+def higher_is_better(metric: keras.Metric) -> None:
+    """The opposite of `lower_is_better`."""
+    metric._direction = "up"
+
+
 def rename_metric(metric: keras.Metric, name: str) -> None:
     """Changes the key under which `metric` is logged."""
     metric.name = name
@@ -165,13 +170,17 @@ def first_argument(args: Sequence[object], kwargs: Mapping[str, object]) -> obje
     return next(iter([*args, *kwargs.values()]), None)
 
 
-class ModelHooks:
-    """Replaces two private parts of `keras.Model`. Needs `_build_for` and `_serving_signature`."""
+class SignatureHook:
+    """Replaces a private part of `keras.Model`. Needs `_serving_signature`."""
 
     @property
     def _default_save_signature(self: keras.Model) -> Callable[[Nested], tf.Tensor]:
         """Every SavedModel traces this. Keras's own takes a subclassed model's ids for floats."""
         return tf.function(lambda inputs: self(inputs), input_signature=self._serving_signature())
+
+
+class BuildHook:
+    """Replaces a private part of `keras.Model`. Needs `_build_for`."""
 
     def _maybe_symbolic_build(
         self: keras.Model,
@@ -223,6 +232,18 @@ class OptimizerHooks:
         for variable, average in zip(trainable_variables, averages, strict=True):
             if average is not None:
                 self._update_average(average, variable)
+
+
+def learning_rate_of(optimizer: keras.Optimizer) -> object:
+    """The schedule or function itself. The public attribute gives its present value."""
+    return optimizer._learning_rate
+
+
+def moving_averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
+    """Each variable of a built optimiser that has an average for `use_ema`, with that average."""
+    averages = getattr(optimizer, "_model_variables_moving_average", ())
+    pairs = zip(optimizer._trainable_variables, averages, strict=False)
+    return [(variable, average) for variable, average in pairs if average is not None]
 
 
 def variable_index(optimizer: keras.Optimizer, variable: Variable) -> int:

@@ -1,12 +1,13 @@
 """Arguments that hold a set of ids for the batch, or one for each of its rows."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import as_tensor, as_whole_numbers
 from sampled_seq_loss.base.guards import fail_if, require_size
-from sampled_seq_loss.base.runtime import Runtime
+from sampled_seq_loss.base.runtime import Runtime, current_runtime
 from sampled_seq_loss.base.tensors import EMPTY, size_of
 from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, Size
 from sampled_seq_loss.batch.padding import is_ignored
@@ -55,6 +56,26 @@ def as_rows(name: str, given: RaggedLike) -> DenseOrRagged:
     if is_ragged(value):
         return value.merge_dims(1, 2)
     return tf.reshape(value, [size_of(value, 0), size_of(value, 1) * size_of(value, 2)])
+
+
+def with_shared_ids(
+    name: str, given: RaggedLike | None, shared: Sequence[int]
+) -> RaggedLike | None:
+    """`[K]` or `[B, K]` ids with `shared` in each set. What is invalid stays so, to be refused."""
+    if given is None or not shared:
+        return (shared or None) if given is None else given
+    value = as_tensor(name, given, ragged=True)
+    if value.shape.rank not in (1, 2) or value.dtype.is_bool:
+        return value
+    if value.dtype.is_integer:
+        value = tf.cast(value, tf.int64)
+    own = tf.cast(tf.constant(shared), value.dtype)
+    if value.shape.rank == 1:
+        return tf.concat([value, own], 0)
+    if is_ragged(value) and current_runtime().compiled:  # XLA cannot join ragged rows.
+        value = to_grid(value + 1)[0] - 1
+    rows = value.nrows(tf.int32) if is_ragged(value) else size_of(value, 0)
+    return tf.concat([value, tf.tile(own[None], [rows, 1])], 1)
 
 
 def read_id_sets(

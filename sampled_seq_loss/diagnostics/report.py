@@ -29,6 +29,7 @@ from sampled_seq_loss.diagnostics.advice import (
 )
 from sampled_seq_loss.losses.guided import Guided, guided_losses
 from sampled_seq_loss.losses.scoring import Scoring, score
+from sampled_seq_loss.projection.computed import ComputedTable, Embeddings
 from sampled_seq_loss.projection.exact import exact_losses
 from sampled_seq_loss.projection.inputs import OutputLayer, Projection, pack_inputs
 from sampled_seq_loss.projection.targets import Penalties
@@ -82,7 +83,7 @@ class SamplingReport:
 def sampling_report(
     labels: RaggedLike,
     hidden: RaggedLike,
-    embeddings: TableLike,
+    embeddings: Embeddings,
     bias: TableLike | None = None,
     *,
     num_sampled: int | Sequence[int] = (256, 1024, 4096, 16384),
@@ -104,13 +105,14 @@ def sampling_report(
     of the full softmax, and changes neither the weights nor a learning sampler.
 
     Args:
-        labels: `[B, T]` ids, dense or ragged; or `[N]` with `hidden` of `[N, H]`. A further
-            axis holds several true classes a step, and the result is the mean over the real ones.
+        labels: `[B, T]` ids, dense or ragged; `[B]` for each row's last real step; or `[N]` with
+            `hidden` of `[N, H]`. A further axis holds several true classes a step, and the result
+            is the mean over the real ones.
         hidden: `[B, T, H]`, dense or ragged: the input of the output projection. Its time axis
             may differ from that of `labels` by padding. A Keras mask on it marks padding.
-        embeddings: The `[V, H]` table: a tensor, a variable, or a list of consecutive blocks of
-            its rows.
-        bias: `[V]` in the same forms, or None.
+        embeddings: The `[V, H]` table: a tensor, a variable, a list of consecutive blocks of its
+            rows, or a `ComputedTable`.
+        bias: `[V]`, as a tensor, a variable or a list of blocks; or None.
         num_sampled: The sample size to measure, or several.
         weights: A scalar, `[B, 1]` or `[B, T]` that scales each loss. Zero or False marks padding.
         lengths: `[B]`, the number of real steps in each row. Later steps are padding.
@@ -166,6 +168,8 @@ class _Comparison:
     def __init__(self, tokens: Tokens, projection: Projection) -> None:
         if not len(tokens.rows):
             raise ValueError("`labels` must have a real token. Received: nothing but padding.")
+        if isinstance(projection.given.embeddings, ComputedTable):  # Gradients are of its rows.
+            projection = projection.read_once()
         self._tokens, self._projection = tokens, projection
         self.exact = self._differentiate(lambda: exact_losses(tokens, projection))
         if not math.isfinite(self.exact.mean):

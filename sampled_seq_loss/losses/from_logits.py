@@ -17,6 +17,14 @@ from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.table import MAX_VOCAB_SIZE
 
 
+def pack_logits(
+    labels: RaggedLike, logits: RaggedLike, padding: Padding, names: ArgumentNames
+) -> Tokens:
+    """The real tokens, whose `hidden` holds their `[N, V]` logits."""
+    states = read_states(logits, names)
+    return pack(labels, states, Classes(_count_classes(states)), padding, names)
+
+
 def logit_losses(
     labels: RaggedLike,
     logits: RaggedLike,
@@ -25,8 +33,7 @@ def logit_losses(
     from_logits: bool = True,
 ) -> tuple[tf.Tensor, Tokens]:
     """The `[N]` cross-entropies of ids, and the packed tokens."""
-    states = read_states(logits, names)
-    tokens = pack(labels, states, Classes(_count_classes(states)), padding, names)
+    tokens = pack_logits(labels, logits, padding, names)
     if not from_logits:
         places = tf.stack([tf.range(tf.size(tokens.labels)), tokens.labels], 1)
         return -tf.math.log(tf.gather_nd(tokens.hidden, places)), tokens

@@ -13,6 +13,7 @@ from sampled_seq_loss.base.types import (
 from sampled_seq_loss.batch.padding import Padding
 from sampled_seq_loss.batch.reduction import is_sum, reduce
 from sampled_seq_loss.losses.scoring import Scoring
+from sampled_seq_loss.projection.computed import Embeddings
 from sampled_seq_loss.projection.exact import exact_losses
 from sampled_seq_loss.projection.inputs import OutputLayer, pack_inputs
 
@@ -21,7 +22,7 @@ from sampled_seq_loss.projection.inputs import OutputLayer, pack_inputs
 def full_softmax_loss(
     labels: RaggedLike,
     hidden: RaggedLike,
-    embeddings: TableLike,
+    embeddings: Embeddings,
     bias: TableLike | None = None,
     *,
     weights: RaggedLike | None = None,
@@ -44,13 +45,14 @@ def full_softmax_loss(
     serves for evaluation and for training at any V.
 
     Args:
-        labels: `[B, T]` ids, dense or ragged; or `[N]` with `hidden` of `[N, H]`. A further
-            axis holds several true classes a step, and the result is the mean over the real ones.
+        labels: `[B, T]` ids, dense or ragged; `[B]` for each row's last real step; or `[N]` with
+            `hidden` of `[N, H]`. A further axis holds several true classes a step, and the result
+            is the mean over the real ones.
         hidden: `[B, T, H]`, dense or ragged: the input of the output projection. Its time axis
             may differ from that of `labels` by padding. A Keras mask on it marks padding.
-        embeddings: The `[V, H]` table: a tensor, a variable, or a list of consecutive blocks of
-            its rows.
-        bias: `[V]` in the same forms, or None.
+        embeddings: The `[V, H]` table: a tensor, a variable, a list of consecutive blocks of its
+            rows, or a `ComputedTable`.
+        bias: `[V]`, as a tensor, a variable or a list of blocks; or None.
         weights: A scalar, `[B, 1]` or `[B, T]` that scales each loss. Zero or False marks padding.
         lengths: `[B]`, the number of real steps in each row. Later steps are padding.
         ignore_class: A label that marks padding. It may be negative.
@@ -96,7 +98,7 @@ def full_softmax_loss(
 def token_log_probs(
     labels: RaggedLike,
     hidden: RaggedLike,
-    embeddings: TableLike,
+    embeddings: Embeddings,
     bias: TableLike | None = None,
     *,
     weights: RaggedLike | None = None,
@@ -111,13 +113,14 @@ def token_log_probs(
     """The exact natural log of each label's probability, for scoring.
 
     Args:
-        labels: `[B, T]` ids, dense or ragged; or `[N]` with `hidden` of `[N, H]`. A further
-            axis holds several true classes a step, and the result is the mean over the real ones.
+        labels: `[B, T]` ids, dense or ragged; `[B]` for each row's last real step; or `[N]` with
+            `hidden` of `[N, H]`. A further axis holds several true classes a step, and the result
+            is the mean over the real ones.
         hidden: `[B, T, H]`, dense or ragged: the input of the output projection. Its time axis
             may differ from that of `labels` by padding. A Keras mask on it marks padding.
-        embeddings: The `[V, H]` table: a tensor, a variable, or a list of consecutive blocks of
-            its rows.
-        bias: `[V]` in the same forms, or None.
+        embeddings: The `[V, H]` table: a tensor, a variable, a list of consecutive blocks of its
+            rows, or a `ComputedTable`.
+        bias: `[V]`, as a tensor, a variable or a list of blocks; or None.
         weights: A scalar, `[B, 1]` or `[B, T]`. Zero or False marks padding; nothing is scaled.
         lengths: `[B]`, the number of real steps in each row. Later steps are padding.
         ignore_class: A label that marks padding. It may be negative.

@@ -45,7 +45,7 @@ def guided_losses(
 ) -> Guided:
     """Scores all classes, draws some of them, and ties the gradient to those."""
     # Reading rows of a variable while the pass holds all of them would make TensorFlow copy it.
-    projection = dataclasses.replace(projection, table=projection.table.in_tensors())
+    projection = projection.read_once()
     queries = projection.scorer.queries(tokens.hidden)
     targets = Targets.of(tokens, projection, penalties)
     softmax = Softmax(tf.stop_gradient(queries), targets, projection)

@@ -22,7 +22,14 @@ from sampled_seq_loss.base.types import (
 from sampled_seq_loss.batch.padding import Padding
 from sampled_seq_loss.batch.reduction import is_sum, names_for, reduce
 from sampled_seq_loss.losses.guided import guided_losses
-from sampled_seq_loss.losses.scoring import Scoring, read_training, sampled_or_exact, score
+from sampled_seq_loss.losses.scoring import (
+    Inspected,
+    Scoring,
+    read_training,
+    sampled_or_exact,
+    score,
+)
+from sampled_seq_loss.projection.computed import Embeddings
 from sampled_seq_loss.projection.inputs import OutputLayer, Projection, pack_inputs
 from sampled_seq_loss.sampling.drawing import Sampling, draw
 from sampled_seq_loss.sampling.guided import GuidedSampler
@@ -33,7 +40,7 @@ from sampled_seq_loss.sampling.request import Sampler
 def sampled_softmax_loss(
     labels: RaggedLike,
     hidden: RaggedLike,
-    embeddings: TableLike,
+    embeddings: Embeddings,
     bias: TableLike | None = None,
     *,
     num_sampled: int,
@@ -70,13 +77,14 @@ def sampled_softmax_loss(
     that of the full softmax, and only the gradient is sampled.
 
     Args:
-        labels: `[B, T]` ids, dense or ragged; or `[N]` with `hidden` of `[N, H]`. A further
-            axis holds several true classes a step, and the result is the mean over the real ones.
+        labels: `[B, T]` ids, dense or ragged; `[B]` for each row's last real step; or `[N]` with
+            `hidden` of `[N, H]`. A further axis holds several true classes a step, and the result
+            is the mean over the real ones.
         hidden: `[B, T, H]`, dense or ragged: the input of the output projection. Its time axis
             may differ from that of `labels` by padding. A Keras mask on it marks padding.
-        embeddings: The `[V, H]` table: a tensor, a variable, or a list of consecutive blocks of
-            its rows.
-        bias: `[V]` in the same forms, or None.
+        embeddings: The `[V, H]` table: a tensor, a variable, a list of consecutive blocks of its
+            rows, or a `ComputedTable`.
+        bias: `[V]`, as a tensor, a variable or a list of blocks; or None.
         num_sampled: S, the number of ids in a draw. From V on, the loss is the full softmax.
             With `likely` it may be 0.
         weights: A scalar, `[B, 1]` or `[B, T]` that scales each loss. Zero or False marks padding.
@@ -143,6 +151,8 @@ def sampled_softmax_loss(
 
     tokens, projection = pack_inputs(labels, hidden, layer, padding, exclude, names_for(reduction))
     scoring.check_supports(tokens, projection, sampling)
+    if isinstance(reduction, Inspected):
+        return reduction.exact_losses(tokens, projection, scoring.penalties), tokens
 
     def sampled(projection: Projection) -> tf.Tensor:
         if isinstance(sampler, GuidedSampler):  # It draws from the scores, so those come first.

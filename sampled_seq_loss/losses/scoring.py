@@ -10,16 +10,18 @@ import tensorflow as tf
 from sampled_seq_loss.base.checks import as_tensor, is_number, one_of, require_bool, require_number
 from sampled_seq_loss.base.guards import nan_where
 from sampled_seq_loss.base.types import Flag, Implementation, Objective
+from sampled_seq_loss.batch.reduction import Unreduced
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.losses import reference
 from sampled_seq_loss.losses.fused import fused_losses
 from sampled_seq_loss.losses.objectives import OBJECTIVES
+from sampled_seq_loss.projection.computed import ComputedTable
 from sampled_seq_loss.projection.exact import exact_losses
 from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.projection.targets import Penalties
 from sampled_seq_loss.sampling.candidates import Candidates
 from sampled_seq_loss.sampling.drawing import Sampling
-from sampled_seq_loss.sampling.guided import GuidedSampler, refuse_options
+from sampled_seq_loss.sampling.guided import GuidedSampler, refuse_computed_rows, refuse_options
 from sampled_seq_loss.sampling.request import Sampler
 
 
@@ -78,8 +80,18 @@ class Scoring:
     def check_supports(self, tokens: Tokens, projection: Projection, sampling: Sampling) -> None:
         """Requires the sampler and the implementation to have every option of the call."""
         self.check_sampler(sampling.sampler)
+        is_computed = isinstance(projection.given.embeddings, ComputedTable)
+        if is_computed and isinstance(sampling.sampler, GuidedSampler):
+            refuse_computed_rows("a ComputedTable")
         if self.implementation == "tf.nn":
             reference.check_supported(tokens, projection, sampling.negatives, self.penalties)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inspected(Unreduced):
+    """An `Unreduced` whose caller makes the exact losses itself, to learn more from that pass."""
+
+    exact_losses: Callable[[Tokens, Projection, Penalties], tf.Tensor]
 
 
 def score(

@@ -14,7 +14,7 @@ from sampled_seq_loss.base.types import Config
 OfWeights: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
 
 _SHARED = ("trainable", "bias_regularizer", "bias_constraint", "activity_regularizer")
-_CHANGE_LOGITS = {"tie_to", "use_bias", "similarity", "temperature", "soft_cap"}
+_CHANGE_LOGITS = {"tie_to", "tower", "use_bias", "similarity", "temperature", "soft_cap"}
 
 
 def count_classes(dense: keras.layers.Dense) -> int:
@@ -51,7 +51,8 @@ def to_dense(head: keras.Layer) -> keras.layers.Dense:
         raise ValueError(f"`to_dense` needs similarity='dot'. Received: {head.similarity!r}.")
     if head.soft_cap is not None:
         raise ValueError(f"`to_dense` needs soft_cap=None. Received: {head.soft_cap}.")
-    kernel = keras.ops.convert_to_numpy(head.embeddings).T / head.temperature
+    table = head.embeddings
+    kernel = keras.ops.convert_to_numpy(table).T / head.temperature
     use_bias = head.use_bias or head.exclude is not None
     dense = keras.layers.Dense(
         head.vocab_size, use_bias=use_bias, dtype=head.variable_dtype, **_dense_options(head)
@@ -60,7 +61,7 @@ def to_dense(head: keras.Layer) -> keras.layers.Dense:
     bias = head(tf.zeros([1, len(kernel)], head.variable_dtype)).numpy()[0]
     dense.set_weights([kernel, bias] if use_bias else [kernel])
     owner = head if head.tie_to is None else head.tie_to
-    dense.kernel.trainable &= owner.trainable and getattr(head.embeddings, "trainable", True)
+    dense.kernel.trainable &= owner.trainable and getattr(table, "trainable", True)
     if head.use_bias:
         dense.bias.trainable &= head.bias.trainable
     return dense

@@ -15,8 +15,11 @@ from sampled_seq_loss.base.types import Config
 from sampled_seq_loss.batch.padding import is_ignored
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.models.findings import Findings, StepFunction
+from sampled_seq_loss.models.head import SampledSoftmax
 from sampled_seq_loss.models.metric_inputs import MetricInputs
 from sampled_seq_loss.models.perplexity import Perplexity
+from sampled_seq_loss.models.ranking_metrics import RankingMetric, add_standing
+from sampled_seq_loss.search.standing import Standing
 
 MetricLike: TypeAlias = str | keras.metrics.Metric | Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
@@ -50,7 +53,7 @@ class TokenMetrics:
         given = zip(
             [*(metrics or ()), *(weighted_metrics or ())], self._plain + self._weighted, strict=True
         )
-        self._saved = [x if inspect.isfunction(x) else metric for x, metric in given]
+        self.as_given = [x if inspect.isfunction(x) else metric for x, metric in given]
         taken = ["loss", *(metric.name for metric in self._plain)]
         for metric in self._weighted:
             if metric.name in taken and metric not in self._plain:
@@ -61,10 +64,15 @@ class TokenMetrics:
         self.for_keras = as_compiled([*self._plain, *self._weighted])
         self._ties, self._may_warn = Findings([], tf.int64), True
 
+    @property
+    def need_ranks(self) -> bool:
+        """Whether `update` needs the labels' standing."""
+        return any(isinstance(x, RankingMetric) for x in (*self._plain, *self._weighted))
+
     def require_chunks(self, vocab_size: int, ignore_class: int | None) -> None:
         """Refuses a metric whose value depends on how the tokens are grouped."""
         for metric in (*self._plain, *self._weighted):
-            if not isinstance(metric, Perplexity):
+            if not isinstance(metric, Perplexity | RankingMetric):
                 self._inputs.require_chunks(metric, vocab_size, ignore_class)
 
     def warning(self, function: StepFunction, strategy: tf.distribute.Strategy) -> StepFunction:
@@ -78,20 +86,20 @@ class TokenMetrics:
         warnings.warn(
             f"Ties decide a top-k accuracy: {sum(findings)} labels of one batch share their logit "
             "with classes beyond the best k, and Keras counts each as a hit. For a strict figure "
-            "use label_ranks.",
+            "use RecallAtK, or label_ranks.",
             stacklevel=2,
         )
 
     def get_config(self) -> Config:
         """The arguments of `compile` that make these metrics again."""
         count = len(self._plain)
-        lists = {"metrics": self._saved[:count], "weighted_metrics": self._saved[count:]}
+        lists = {"metrics": self.as_given[:count], "weighted_metrics": self.as_given[count:]}
         return keras.saving.serialize_keras_object(lists)
 
     def update(
-        self, losses: tf.Tensor, tokens: Tokens, vocab_size: int, project: Callable[..., tf.Tensor]
+        self, losses: tf.Tensor, standing: Standing | None, tokens: Tokens, head: SampledSoftmax
     ) -> None:
-        """Adds a batch, given its `[N]` exact losses and the function from states to logits."""
+        """Adds a batch, given its `[N]` exact losses."""
         ones, weights = (
             nan_where(tf.where(tokens.real, tokens.pick(grid), 0), tokens.any_invalid())
             for grid in (tokens.unweighted().weights, tokens.weights)
@@ -100,28 +108,37 @@ class TokenMetrics:
         pairs += [(metric, weights) for metric in self._weighted]
         on_logits = []
         for metric, shares in pairs:
-            if not isinstance(metric, Perplexity):
-                on_logits.append((metric, tokens.share_among_labels(shares)))
-                continue
-            if metric.ignore_class is not None:
-                ignored = tokens.any_label(is_ignored(tokens.labels, metric.ignore_class))
+            if isinstance(metric, Perplexity):
+                ignored = tokens.any_label(_is_ignored_by(metric, tokens))
                 shares *= tf.cast(~ignored, shares.dtype)
-            total = tf.reduce_sum(tf.math.multiply_no_nan(losses, shares))
-            metric.update_from_sum(total, tf.reduce_sum(shares))
+                total = tf.reduce_sum(tf.math.multiply_no_nan(losses, shares))
+                metric.update_from_sum(total, tf.reduce_sum(shares))
+            elif isinstance(metric, RankingMetric) and standing is not None:
+                counts = tokens.real_labels() & ~_is_ignored_by(metric, tokens)
+                add_standing(
+                    metric, standing, tokens.per_label(shares) * tf.cast(counts, shares.dtype)
+                )
+            else:
+                on_logits.append((metric, tokens.share_among_labels(shares)))
         if on_logits:
-            self._ties.keep(_update_in_chunks(on_logits, tokens, vocab_size, project, self._inputs))
+            self._ties.keep(_update_in_chunks(on_logits, tokens, head, self._inputs))
+
+
+def _is_ignored_by(metric: Perplexity | RankingMetric, tokens: Tokens) -> tf.Tensor:
+    if metric.ignore_class is None:
+        return tf.zeros_like(tokens.labels, tf.bool)
+    return is_ignored(tokens.labels, metric.ignore_class)
 
 
 def _update_in_chunks(
     pairs: list[tuple[keras.metrics.Metric, tf.Tensor]],
     tokens: Tokens,
-    vocab_size: int,
-    project: Callable[..., tf.Tensor],
+    head: SampledSoftmax,
     inputs: MetricInputs,
 ) -> tf.Tensor:
     """Updates each metric with its `[L]` weights. Returns the hits that only a tie made."""
     size, owners = tf.size(tokens.labels), tokens.owners()
-    width = tf.minimum(max(_CHUNK_LOGITS // vocab_size, _MIN_TOKENS), size)
+    width = tf.minimum(max(_CHUNK_LOGITS // head.vocab_size, _MIN_TOKENS), size)
 
     def add_chunk(start: tf.Tensor, ties: tf.Tensor) -> list[tf.Tensor]:
         # Under XLA the last chunk is filled up, with weight zero.
@@ -129,7 +146,7 @@ def _update_in_chunks(
         places = start + tf.range(count)
         inside, places = places < size, tf.minimum(places, size - 1)
         states = tf.gather(tokens.hidden, tf.gather(owners, places))
-        logits = project(tf.cast(states, tokens.source.dtype))
+        logits = head(tf.cast(states, tokens.source.dtype))
         labels = tf.gather(tokens.labels, places)
         for metric, weights in pairs:
             shares = tf.where(inside, tf.gather(weights, places), 0)

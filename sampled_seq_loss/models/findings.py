@@ -1,5 +1,6 @@
 """How a Keras step tells the host what it saw. Under XLA it can neither raise nor warn."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -57,3 +58,38 @@ class Findings:
     def _clear(self) -> None:
         for copy in self._copies:
             copy.assign(self._nothing)
+
+
+class StepWarning:
+    """A warning that depends on a step's data. It comes once, and then costs the host nothing."""
+
+    def __init__(self, message: str) -> None:
+        self._message, self._findings = message, Findings([], tf.int64)
+        self._is_traced = self._has_warned = self._is_in_step = False
+
+    def note(self, found: tf.Tensor) -> None:
+        """Warns now or after the step, if the scalar `found` is true."""
+        if tf.executing_eagerly():
+            if found and not self._has_warned:
+                self._warn([])
+        elif self._is_in_step:
+            self._is_traced = True
+            self._findings.keep(tf.cast(found, tf.int64))
+
+    def warning(self, function: StepFunction, strategy: tf.distribute.Strategy) -> StepFunction:
+        """Wraps a Keras step function. Nobody would read the note of any other graph."""
+
+        def run(*args: object) -> Logs:
+            self._is_in_step = True
+            try:
+                return function(*args)
+            finally:
+                self._is_in_step = False
+
+        return self._findings.reading(
+            run, strategy, self._warn, lambda: self._is_traced and not self._has_warned
+        )
+
+    def _warn(self, _: list[np.ndarray]) -> None:
+        self._has_warned = True
+        warnings.warn(self._message, stacklevel=2)

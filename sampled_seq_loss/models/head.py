@@ -35,6 +35,9 @@ from sampled_seq_loss.losses.sampled import sampled_softmax_loss
 from sampled_seq_loss.losses.scoring import Scoring, read_training
 from sampled_seq_loss.models import dense_layers, tying
 from sampled_seq_loss.models.dense_layers import OfWeights
+from sampled_seq_loss.models.head_methods import HeadMethods
+from sampled_seq_loss.models.tower import Tower
+from sampled_seq_loss.projection.computed import Embeddings
 from sampled_seq_loss.projection.exclusion import Exclusion
 from sampled_seq_loss.projection.inputs import OutputLayer, read_projection
 from sampled_seq_loss.projection.logits import check_logit_options
@@ -42,6 +45,7 @@ from sampled_seq_loss.projection.table import check_vocab_size
 from sampled_seq_loss.sampling.bias import UnigramBias
 from sampled_seq_loss.sampling.drawing import check_sampling
 from sampled_seq_loss.sampling.frequencies import Floats, require_classes
+from sampled_seq_loss.sampling.guided import GuidedSampler, refuse_computed_rows
 from sampled_seq_loss.sampling.in_batch import InBatchSampler
 from sampled_seq_loss.sampling.request import Sampler
 from sampled_seq_loss.sampling.samplers import UnigramSampler
@@ -67,19 +71,20 @@ _LOSS_OPTIONS = (
 _TRAINING_ONLY = ("label_smoothing", "z_loss")
 _RULES = ("embeddings_regularizer", "bias_regularizer", "embeddings_constraint", "bias_constraint")
 # A config has these only if they are set, since the constructor of a subclass need not take them.
-_OPTIONAL = dict.fromkeys(("soft_cap", "remove_accidental_hits", *_RULES)) | {"z_loss": 0}
+_OPTIONAL = dict.fromkeys(("soft_cap", "remove_accidental_hits", "tower", *_RULES)) | {"z_loss": 0}
 # Those that a config describes, and does not hold as they are.
-_OBJECTS = ("sampler", "tie_to", "embeddings_initializer", "bias_initializer")
+_OBJECTS = ("sampler", "tie_to", "tower", "embeddings_initializer", "bias_initializer")
 # Finite, since `tf.math.in_top_k` counts every row that has an infinity as a miss.
 EXCLUDED_LOGIT = -1e30
 
 
 @serializable
-class SampledSoftmax(keras.layers.Layer):
+class SampledSoftmax(HeadMethods, keras.layers.Layer):
     """An output layer in place of `Dense(vocab_size)`, with a sampled loss for training.
 
     `layer(hidden)` gives the logits, and `layer.loss(labels, hidden)` the loss without them.
-    `SequenceModel` connects it to `compile` and `fit`.
+    `top_k`, `ranks`, `log_probs` and `decode` use those same logits. `SequenceModel` connects it
+    to `compile` and `fit`.
 
     Args:
         vocab_size: V, the number of classes.
@@ -91,6 +96,9 @@ class SampledSoftmax(keras.layers.Layer):
         tie_to: A `keras.layers.Embedding` whose table the layer uses, in place of its own. The
             embedding stays the owner: the table is among its variables, not the layer's. With
             a `ReversibleEmbedding`, the layer takes its cap, and its reverse table if it has one.
+        tower: A Keras layer from `[n]` ids to `[n, H]` vectors, which computes the table's rows.
+            A training step calls it once, on the distinct labels and candidates. The body may
+            call the same layer on its inputs. It goes with neither `tie_to` nor a `GuidedSampler`.
         use_bias: Whether to add a `[V]` bias.
         negatives: Which tokens share a draw: those of the `"batch"`, of a `"sequence"` or of a
             `"timestep"`. With `"token"`, each has its own.
@@ -138,6 +146,7 @@ class SampledSoftmax(keras.layers.Layer):
         *,
         sampler: Sampler | None = None,
         tie_to: keras.layers.Embedding | None = None,
+        tower: keras.Layer | None = None,
         use_bias: bool = True,
         negatives: Negatives = "batch",
         objective: Objective = "softmax",
@@ -193,9 +202,13 @@ class SampledSoftmax(keras.layers.Layer):
         self.bias_regularizer = keras.regularizers.get(bias_regularizer)
         self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
         self.bias_constraint = keras.constraints.get(bias_constraint)
-        if tie_to is not None and (embeddings_regularizer or embeddings_constraint):
+        self.tower, self._tower = tower, _read_tower(tower, tie_to, sampler, self.vocab_size)
+        if (tie_to is not None or tower is not None) and (
+            embeddings_regularizer or embeddings_constraint
+        ):
+            owner = "`tie_to`, the embedding" if tower is None else "`tower`, that layer"
             raise ValueError(
-                "With `tie_to`, the embedding owns the table, so `embeddings_regularizer` and "
+                f"With {owner} owns the table, so `embeddings_regularizer` and "
                 f"`embeddings_constraint` must be None. Received: {embeddings_regularizer!r} and "
                 f"{embeddings_constraint!r}."
             )
@@ -227,6 +240,9 @@ class SampledSoftmax(keras.layers.Layer):
         )
 
     def _build_table(self, width: int) -> None:
+        if self._tower is not None:
+            self._tower.build(width)
+            return
         if self.tie_to is None:
             self._table = self._add(
                 "embeddings",
@@ -252,7 +268,7 @@ class SampledSoftmax(keras.layers.Layer):
             )
 
     def _own_variables(self) -> dict[str, keras.Variable]:
-        own = {"embeddings": self._table} if self.tie_to is None else {}
+        own = {"embeddings": self._table} if self.tie_to is None and self.tower is None else {}
         return own | ({"bias": self.bias} if self.use_bias else {})
 
     def _start_of_bias(self) -> InitializerLike:
@@ -274,7 +290,9 @@ class SampledSoftmax(keras.layers.Layer):
 
     @property
     def embeddings(self) -> keras.Variable | tf.Tensor:
-        """The `[V, H]` table: the layer's own, or that of `tie_to`."""
+        """The `[V, H]` table: the layer's own, that of `tie_to`, or what `tower` computes now."""
+        if self._tower is not None:
+            return self._tower.rows()
         if self.tie_to is None:
             return self._table
         return (
@@ -282,6 +300,18 @@ class SampledSoftmax(keras.layers.Layer):
             if self._reads_reverse_table
             else self.tie_to.embeddings
         )
+
+    def __dir__(self) -> list[str]:
+        """Keras reads each listed attribute to save a layer, which would run the tower."""
+        return [name for name in super().__dir__() if name != "embeddings" or self.tower is None]
+
+    def _embeddings(self, training: Flag = False) -> Embeddings:
+        """The table as the functions take it, of which a tower computes only what they need."""
+        return self.embeddings if self._tower is None else self._tower.table(training)
+
+    def _build_for(self, hidden: RaggedLike) -> None:
+        if not self.built:
+            self.build(tuple(read_states(hidden).values.shape.as_list()))
 
     @without_autograph
     def call(self, hidden: DenseOrRagged) -> DenseOrRagged:
@@ -315,7 +345,8 @@ class SampledSoftmax(keras.layers.Layer):
         return (*input_shape[:-1], self.vocab_size)
 
     def compute_output_spec(self, hidden: keras.KerasTensor) -> keras.KerasTensor:
-        dtype = type_of_sums(tf.as_dtype(hidden.dtype), tf.as_dtype(self.embeddings.dtype)).name
+        of_table = self.embeddings.dtype if self.tower is None else hidden.dtype
+        dtype = type_of_sums(tf.as_dtype(hidden.dtype), tf.as_dtype(of_table)).name
         shape = self.compute_output_shape(hidden.shape)
         return keras.KerasTensor(shape, dtype, ragged=hidden.ragged)
 
@@ -331,7 +362,7 @@ class SampledSoftmax(keras.layers.Layer):
         """`sampled_softmax_loss` with the layer's table, bias, options and seed.
 
         Args:
-            labels: `[B, T]` ids.
+            labels: `[B, T]` ids, or `[B]` for each row's last real step.
             hidden: `[B, T, H]`.
             training: A bool or a scalar tensor. False, or None as Keras passes it outside
                 training, gives the exact loss, without smoothing or z-loss, and for a batch of
@@ -342,8 +373,7 @@ class SampledSoftmax(keras.layers.Layer):
         Returns:
             The loss: by default the mean over the real tokens.
         """
-        if not self.built:
-            self.build(tuple(read_states(hidden).values.shape.as_list()))
+        self._build_for(hidden)
         training = read_training(False if training is None else training)
         settings = {name: getattr(self, name) for name in _LOSS_OPTIONS}
         for name in _TRAINING_ONLY:
@@ -360,11 +390,12 @@ class SampledSoftmax(keras.layers.Layer):
                 "all logits. Put it on the last layer of the body.",
                 stacklevel=2,
             )
+        table = self._embeddings(training)
         if training is not False and "seed" not in options:
             settings["seed"] = tf.stack([self._first_seed.value, self._draws.value])
             self._draws.assign(settings["seed"][1] + 1)
         return sampled_softmax_loss(
-            labels, hidden, self.embeddings, self.bias, training=training, **settings | options
+            labels, hidden, table, self.bias, training=training, **settings | options
         )
 
     @classmethod
@@ -421,6 +452,25 @@ class SampledSoftmax(keras.layers.Layer):
         # What was saved holds, even where a new head would follow its tie: those of 0.1.0 did not.
         layer.soft_cap, layer._reads_reverse_table = config.get("soft_cap"), reverse_table
         return layer
+
+
+def _read_tower(
+    layer: keras.Layer | None, tie_to: keras.Layer | None, sampler: Sampler | None, vocab_size: int
+) -> Tower | None:
+    if layer is None:
+        return None
+    if not isinstance(layer, keras.Layer):
+        raise TypeError(
+            "`tower` must be a Keras layer or model from [n] ids to [n, H] vectors. Received: a "
+            f"{type(layer).__name__}."
+        )
+    if tie_to is not None:
+        raise ValueError(
+            "With `tower`, which makes the table, `tie_to` must be None. Received: both."
+        )
+    if isinstance(sampler, GuidedSampler):
+        refuse_computed_rows("`tower`")
+    return Tower(layer, vocab_size)
 
 
 def _counts_of(sampler: Sampler | None) -> Floats | None:

@@ -31,7 +31,7 @@ def warn_of_first_step_only(y: DenseOrRagged, hidden: DenseOrRagged) -> None:
         warnings.warn(
             f"`y` has one step, {y.shape}, and the body has a state for each step, {hidden.shape}. "
             "So each label is scored at the first step. If it is the item that follows the whole "
-            "sequence, have the body return only its last state, as with return_sequences=False.",
+            "sequence, pass `y` as [B], which belongs to each row's last real step.",
             stacklevel=2,
         )
 

@@ -2,18 +2,17 @@
 
 import copy
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import require_bool
+from sampled_seq_loss.base.checks import as_tensor, require_bool
 from sampled_seq_loss.base.guards import deferring_guards, fail_if
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, restore, serializable
-from sampled_seq_loss.base.names import ArgumentNames
-from sampled_seq_loss.base.private_apis import ModelHooks, layers_of, pass_masks_on
+from sampled_seq_loss.base.names import MODEL_NAMES
+from sampled_seq_loss.base.private_apis import BuildHook, layers_of, pass_masks_on
 from sampled_seq_loss.base.replicas import call_unless, logs_of_all_replicas, share_of_replica
 from sampled_seq_loss.base.runtime import current_runtime
 from sampled_seq_loss.base.types import Config, DenseOrRagged, Flag, Gradient, Nested, Shape
@@ -21,6 +20,7 @@ from sampled_seq_loss.batch.padding import from_sample_weight
 from sampled_seq_loss.batch.reduction import Unreduced, reduce
 from sampled_seq_loss.batch.sequences import is_ragged
 from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.losses.scoring import Inspected
 from sampled_seq_loss.models.bad_input import BadInputCheck
 from sampled_seq_loss.models.evaluation import MetricLike, TokenMetrics
 from sampled_seq_loss.models.findings import Logs, StepFunction
@@ -42,21 +42,22 @@ from sampled_seq_loss.models.model_inputs import (
     symbolic,
     with_known_rank,
 )
+from sampled_seq_loss.models.next_item import NextItemChecks, seen_ids, with_last_step_first
 from sampled_seq_loss.models.plain_model import plain_model
+from sampled_seq_loss.models.recommender import Recommender
 from sampled_seq_loss.models.recording import Recording
+from sampled_seq_loss.models.serving import Serving
+from sampled_seq_loss.models.sharing import find_shared, with_shared
 from sampled_seq_loss.models.step_check import Step, StepCheck
+from sampled_seq_loss.models.tower import Tower
 from sampled_seq_loss.models.tying import read_width
 from sampled_seq_loss.optimizers.decay import exclude_positions, undecayed_positions
 from sampled_seq_loss.optimizers.loss_scaling import RowLossScaleOptimizer
 from sampled_seq_loss.optimizers.preparing import merge_for
+from sampled_seq_loss.projection.inputs import Projection
+from sampled_seq_loss.projection.targets import Penalties
+from sampled_seq_loss.search.standing import Standing, losses_and_standing
 
-_NAMES = ArgumentNames(
-    labels="`y`",
-    hidden="the body's output",
-    weights="`sample_weight`",
-    padding_advice="If that is padding, set the head's `ignore_class`, or `sample_weight`.",
-    signed_weights_advice="",
-)
 _UNEXPLAINED = "The batch is invalid. To see why, compile the model with jit_compile=False."
 
 
@@ -69,6 +70,7 @@ class _Untracked:
     check: StepCheck | None
     id_order: IdOrderCheck
     bad_input: BadInputCheck = dataclasses.field(default_factory=BadInputCheck)
+    next_item: NextItemChecks = dataclasses.field(default_factory=NextItemChecks)
     inputs: Specs | None = None
 
 
@@ -79,6 +81,7 @@ class _Scored(NamedTuple):
     added: list[tf.Tensor]  # The terms of regularisers and `add_loss`.
     losses: tf.Tensor  # [N]
     tokens: Tokens
+    standing: Standing | None  # Only for ranking metrics.
 
     def share_of_all_replicas(self) -> tf.Tensor:
         """This replica's part of the whole batch's loss."""
@@ -92,11 +95,13 @@ class _Scored(NamedTuple):
 
 
 @serializable
-class SequenceModel(ModelHooks, keras.Model):
+class SequenceModel(BuildHook, Serving):
     """A body and a `SampledSoftmax` head, for `compile`, `fit`, `evaluate` and `predict`.
 
     `fit` samples, and logs only that loss. `evaluate` and validation give the exact loss and the
     metrics, as means over the real tokens of all batches. `predict` and calls give logits.
+
+    Labels are `[B, T]`, one for each step, or `[B]` for the item after each row's last real step.
 
     Args:
         body: A Keras layer or model from the inputs to `[B, T, H]` states, or to `[B, H]` for one
@@ -105,6 +110,8 @@ class SequenceModel(ModelHooks, keras.Model):
         head: The `SampledSoftmax`. If it is tied, then to an embedding of `body`.
         likely: A Keras layer or model from the same inputs to the `likely` ids of
             `sampled_softmax_loss`. It runs in training only.
+        seen: A Keras layer or model from the same inputs to `[B, K]` ids that the ranking metrics
+            and `recommender` leave out. A label among them is a miss. It changes no loss.
         check_finite: Whether `fit` stops at the first NaN or infinity in the loss or a gradient,
             before the update, with an error that says where it arose.
         **kwargs: Those of `keras.Model`, such as `name`.
@@ -130,6 +137,7 @@ class SequenceModel(ModelHooks, keras.Model):
         head: SampledSoftmax,
         *,
         likely: keras.Layer | None = None,
+        seen: keras.Layer | None = None,
         check_finite: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -141,17 +149,19 @@ class SequenceModel(ModelHooks, keras.Model):
         if not isinstance(head, SampledSoftmax):
             raise TypeError(f"`head` must be a SampledSoftmax. Received: {head!r}.")
         require_bool("check_finite", check_finite)
-        if likely is not None and not isinstance(likely, keras.Layer):
-            raise TypeError(
-                "`likely` must be a Keras layer or model from the inputs to ids. "
-                f"Received: a {type(likely).__name__}."
-            )
+        for name, layer in {"likely": likely, "seen": seen}.items():
+            if layer is not None and not isinstance(layer, keras.Layer):
+                raise TypeError(
+                    f"`{name}` must be a Keras layer or model from the inputs to ids. "
+                    f"Received: a {type(layer).__name__}."
+                )
         if head.tie_to is not None and head.tie_to not in embeddings_of(body):
             raise ValueError(
                 "The head's `tie_to` must be a layer of `body`, which trains and saves it. "
                 f"Received: {head.tie_to.name!r}, which is not in {body.name!r}."
             )
-        self.body, self.head, self.likely, self.supports_masking = body, head, likely, True
+        self.body, self.head, self.likely, self.seen = body, head, likely, seen
+        self.supports_masking = True
         self._untracked = _Untracked(
             any_length=declared_inputs(body) is None,
             metrics=TokenMetrics(None, None),
@@ -188,10 +198,11 @@ class SequenceModel(ModelHooks, keras.Model):
         self._pass_masks_on()  # Now for the layers that the call made.
         if len(outputs) != 1:
             raise ValueError(f"`body` must have one output, [B, T, H]. Received: {len(outputs)}.")
-        if self.likely is not None:
-            self.likely(symbolic(self._untracked.inputs))
+        for layer in (self.likely, self.seen):
+            if layer is not None:
+                layer(symbolic(self._untracked.inputs))
         if not self.head.built:
-            read_width(outputs[0].shape, self.head.tie_to, _NAMES)
+            read_width(outputs[0].shape, self.head.tie_to, MODEL_NAMES)
         warn_of_double_projection(outputs[0].shape, self.head)
         self.head.build(outputs[0].shape)
 
@@ -224,7 +235,8 @@ class SequenceModel(ModelHooks, keras.Model):
             optimizer: Any Keras optimiser, or its name. `RowAdam` updates only the sampled rows.
             loss: Must be None.
             loss_weights: Must be None.
-            metrics: For `evaluate` and validation. Each gets the real tokens' ids and logits.
+            metrics: For `evaluate` and validation. `Perplexity` and the ranking metrics share the
+                pass of the loss. Any other gets the real tokens' ids and logits.
             weighted_metrics: The same, weighted by `sample_weight`.
             *args: The further arguments of `keras.Model.compile`.
             **kwargs: The same by name, such as `jit_compile`.
@@ -263,6 +275,11 @@ class SequenceModel(ModelHooks, keras.Model):
         self._untracked.id_order.judge()
         return history
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> float | list[float] | dict[str, float]:
+        """The exact loss and the metrics. The arguments are Keras's."""
+        with self._keeping_rows():
+            return super().evaluate(*args, **kwargs)
+
     def train_on_batch(
         self, *args: Any, class_weight: None = None, **kwargs: Any
     ) -> float | list[float] | dict[str, float]:
@@ -275,7 +292,9 @@ class SequenceModel(ModelHooks, keras.Model):
         if not self.built:
             self._build_for(x)
         compiled, checks_finite = current_runtime().compiled, state.check is not None
-        recording = Recording(layers_of(self.body) if compiled or checks_finite else [])
+        parts = [self.body] if self.head.tower is None else [self.body, self.head.tower]
+        layers = [*dict.fromkeys(layer for part in parts for layer in layers_of(part))]
+        recording = Recording(layers if compiled or checks_finite else [])
         with (
             tf.GradientTape() as tape,
             recording.running(keeps_outputs=checks_finite, checks_ids=compiled),
@@ -309,8 +328,8 @@ class SequenceModel(ModelHooks, keras.Model):
         return logs_of_all_replicas(super().metrics)
 
     def test_step(self, data: Nested) -> Logs:
-        _, _, losses, tokens = self._score(data, training=False)
-        self._untracked.metrics.update(losses, tokens, self.head.vocab_size, self.head)
+        scored = self._score(data, training=False)
+        self._untracked.metrics.update(scored.losses, scored.standing, scored.tokens, self.head)
         return logs_of_all_replicas(self.metrics)
 
     def make_train_function(self, force: bool = False) -> None:
@@ -324,6 +343,7 @@ class SequenceModel(ModelHooks, keras.Model):
         super().make_train_function(True)
         state, strategy = self._untracked, self.distribute_strategy
         function = state.id_order.warning(self.train_function, strategy)
+        function = state.next_item.padded_last_step.warning(function, strategy)
         if self.jit_compile:
             function = state.bad_input.raising(function, strategy)
         self.train_function = state.check.raising(function, strategy) if state.check else function
@@ -331,8 +351,14 @@ class SequenceModel(ModelHooks, keras.Model):
     def make_test_function(self, force: bool = False) -> None:
         if force or self.test_function is None:
             super().make_test_function(True)
-            metrics = self._untracked.metrics
-            self.test_function = metrics.warning(self.test_function, self.distribute_strategy)
+            state, function = self._untracked, self._on_kept_rows(self.test_function)
+            for check in (
+                state.metrics,
+                state.next_item.padded_last_step,
+                state.next_item.labels_seen,
+            ):
+                function = check.warning(function, self.distribute_strategy)
+            self.test_function = function
 
     def _score(self, data: Nested, training: bool) -> _Scored:
         """Runs the body and the loss, and logs this replica's share."""
@@ -342,25 +368,25 @@ class SequenceModel(ModelHooks, keras.Model):
                 "`y` must be one tensor of labels, as in batches of (x, y) or (x, y, "
                 f"sample_weight). Received: {type(y).__name__}."
             )
-        hidden = self(x, training=training, logits=False)
-        y = with_known_rank(y, len(hidden.shape))
-        warn_of_lost_time_axis(x, y, hidden)
-        warn_of_first_step_only(y, hidden)
-        likely = None
-        if training and self.likely is not None:
-            likely = self.likely(pad_ragged(x, self.body))
-        weights = from_sample_weight(with_known_rank(sample_weight, 2))
-        by_step = weights is not None and weights.shape[1:].as_list() not in ([], [1])
-        if not by_step and self.head.ignore_class is None and not is_ragged(y):
-            warn_of_lost_mask(self.body, hidden)
+        x, weights = pad_ragged(x, self.body), from_sample_weight(with_known_rank(sample_weight, 2))
+        y, hidden = self._line_up(x, y, self(x, training=training, logits=False), weights)
+        likely = self.likely(x) if training and self.likely is not None else None
+        # An override of `loss` may do anything with the tokens' losses.
+        reduction = Unreduced(MODEL_NAMES, summed=type(self.head).loss is SampledSoftmax.loss)
+        standings: list[Standing] = []
+
+        def rank(tokens: Tokens, projection: Projection, penalties: Penalties) -> tf.Tensor:
+            seen = seen_ids(self.seen, x, self.body, self.head)
+            losses, standing = losses_and_standing(tokens, projection, penalties, seen)
+            if seen is not None:
+                self._untracked.next_item.inspect_misses(standing.missed, tokens)
+            standings.append(standing)
+            return losses
+
+        if not training and self._untracked.metrics.need_ranks:
+            reduction = Inspected(MODEL_NAMES, exact_losses=rank)
         losses, tokens = self.head.loss(
-            y,
-            hidden,
-            training=training,
-            weights=weights,
-            likely=likely,
-            # An override of `loss` may do anything with the tokens' losses.
-            reduction=Unreduced(_NAMES, summed=type(self.head).loss is SampledSoftmax.loss),
+            y, hidden, training=training, weights=weights, likely=likely, reduction=reduction
         )
         if tokens.runtime.compiled:  # An override of the head may hide a guard in a function.
             fail_if(tokens.any_invalid(), _UNEXPLAINED)
@@ -368,7 +394,27 @@ class SequenceModel(ModelHooks, keras.Model):
         added = [tf.reduce_sum(tf.cast(term, mean.dtype)) for term in self.losses]
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
         tracker.update_state(mean + sum(added), sample_weight=tf.reduce_sum(tokens.weights))
-        return _Scored(mean, added, losses, tokens)
+        return _Scored(mean, added, losses, tokens, standings[-1] if standings else None)
+
+    def _line_up(
+        self, x: Nested, y: DenseOrRagged, hidden: DenseOrRagged, weights: DenseOrRagged | None
+    ) -> tuple[DenseOrRagged, DenseOrRagged]:
+        """The labels and the states for the loss, after the warnings about how they fit."""
+        y = y if isinstance(y, tf.Tensor | tf.RaggedTensor) else as_tensor("y", y)
+        rank, checks = y.shape.rank, self._untracked.next_item
+        if rank == 1:
+            checks.inspect_last_steps(x, hidden, self.head)
+            return y, hidden
+        labels = with_known_rank(y, len(hidden.shape))
+        warn_of_lost_time_axis(x, labels, hidden)
+        warn_of_first_step_only(labels, hidden)
+        by_step = weights is not None and weights.shape[1:].as_list() not in ([], [1])
+        if not by_step and self.head.ignore_class is None and not is_ragged(y):
+            warn_of_lost_mask(self.body, hidden)
+        if rank is None and hidden.shape.rank == 3:
+            checks.inspect_last_steps(x, hidden, self.head, wanted=tf.rank(y) == 1)
+            hidden = with_last_step_first(hidden, wanted=tf.rank(y) == 1)
+        return labels, hidden
 
     def to_model(self) -> keras.Model:
         """A plain Keras model with the same logits, which loads without this library.
@@ -380,22 +426,20 @@ class SequenceModel(ModelHooks, keras.Model):
         (signature,) = self._serving_signature()
         return plain_model(self.body, self.head, signature)
 
-    def save(self, *args: Any, **kwargs: Any) -> None:
-        """Saves the model as Keras does. One that cannot be saved leaves an old file intact."""
-        # Keras empties the old file before it finds out that, say, a sampler has no config.
-        keras.saving.serialize_keras_object(self)
-        return super().save(*args, **kwargs)
+    def recommender(self, k: int = 10) -> keras.Model:
+        """A Keras model from the same inputs to the best `k` next items, for serving.
 
-    def export(
-        self,
-        filepath: str | os.PathLike[str],
-        *args: Any,
-        input_signature: Sequence[Specs] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        """Exports as Keras does. The default signature has the inputs' types, and any length."""
-        signature = self._serving_signature() if input_signature is None else input_signature
-        return super().export(filepath, *args, input_signature=signature, **kwargs)
+        It ranks from each row's last real step, leaves out the `seen` ids, and gives
+        `{"ids", "scores"}`, each `[B, k]` and best first. Where the items run out, and for a row
+        of nothing but padding, the ids are -1. It shares this model's weights, and has `predict`,
+        `save` and `export`. The export needs only TensorFlow.
+        """
+        self._serving_signature()
+        return Recommender(self, k)
+
+    @property
+    def _tower(self) -> Tower | None:
+        return self.head._tower
 
     def _serving_signature(self) -> list[Specs]:
         if not self.built:
@@ -410,8 +454,7 @@ class SequenceModel(ModelHooks, keras.Model):
         parts = {"body": self.body, "head": self.head, "inputs": self._untracked.inputs}
         parts["any_length"] = self._untracked.any_length
         # Only if set, since the constructor of a subclass need not take them.
-        if self.likely is not None:
-            parts["likely"] = self.likely
+        parts |= {name: x for name in ("likely", "seen") if (x := getattr(self, name)) is not None}
         if self._untracked.check:
             parts["check_finite"] = True
         config = super().get_config() | keras.saving.serialize_keras_object(parts)
@@ -419,6 +462,9 @@ class SequenceModel(ModelHooks, keras.Model):
         tie = self.head.tie_to
         config["tie"] = None if tie is None else embeddings_of(self.body).index(tie)
         config["head"]["config"]["tie_to"] = None
+        for name, layer in {"tower": self.head.tower, "seen": self.seen}.items():
+            if layer is not None and (shared := find_shared(name, layer, self.body)):
+                config[f"shared_by_{name}"] = shared
         return config
 
     @classmethod
@@ -430,6 +476,10 @@ class SequenceModel(ModelHooks, keras.Model):
             body(symbolic(inputs))  # It may make its embedding only now.
         if tie is not None:
             config["head"]["config"]["tie_to"] = embeddings_of(body)[tie]
+        for name, owner in {"tower": config["head"]["config"], "seen": config}.items():
+            if name in owner:
+                shared = config.pop(f"shared_by_{name}", [])
+                owner[name] = with_shared(restore(owner[name]), body, shared)
         if "likely" in config:
             config["likely"] = restore(config["likely"])
         model = cls(body, restore(config.pop("head")), **config)

@@ -12,7 +12,7 @@ from sampled_seq_loss.batch.padding import Padding, check_ignore_class, from_sam
 from sampled_seq_loss.batch.reduction import reduce
 from sampled_seq_loss.losses.from_logits import logit_losses
 
-_NAMES = ArgumentNames(
+METRIC_NAMES = ArgumentNames(
     labels="`y_true`",
     hidden="`y_pred`",
     weights="`sample_weight`",
@@ -68,7 +68,7 @@ class Perplexity(keras.metrics.Metric):
                 "a softmax."
             )
         padding = Padding(from_sample_weight(sample_weight), ignore_class=self.ignore_class)
-        losses, tokens = logit_losses(y_true, y_pred, padding, _NAMES, self.from_logits)
+        losses, tokens = logit_losses(y_true, y_pred, padding, METRIC_NAMES, self.from_logits)
         self.update_from_sum(reduce(losses, tokens, "sum"), tf.reduce_sum(tokens.weights))
 
     def update_from_sum(self, total: ScalarLike, count: ScalarLike) -> None:

@@ -109,9 +109,10 @@ class StepCheck:
 
 def _tensors_of(model: keras.Model, step: Step, may_overflow: Flag) -> list[CheckedTensor]:
     """In the order of the computation, so that a cause comes before its effects."""
-    tokens, layers = step.tokens, layers_of(model.body)
+    tokens, layers = step.tokens, layers_of(model)
     tables = [x.embeddings for x in layers if isinstance(x, keras.layers.Embedding) and x.built]
-    by_class = set(map(id, [*tables, model.head.embeddings, model.head.bias]))
+    own = [model.head.embeddings] if model.head.tower is None else []
+    by_class = set(map(id, [*tables, *own, model.head.bias]))
     real = tf.not_equal(tokens.weights, 0)
     real = real[:, 0] if tokens.source.one_step else real
 

@@ -15,7 +15,7 @@ def undecayed_positions(
     optimizer: keras.optimizers.Optimizer | None, variables: Sequence[Variable]
 ) -> list[int]:
     """Which of `variables` the optimiser leaves out of its weight decay."""
-    inner = _without_loss_scaling(optimizer)
+    inner = without_loss_scaling(optimizer)
     if not getattr(inner, "weight_decay", None):
         return []
     return [i for i, variable in enumerate(variables) if is_excluded_from_decay(inner, variable)]
@@ -26,10 +26,9 @@ def exclude_positions(
 ) -> None:
     """The inverse of `undecayed_positions`, for an optimiser that is not built yet."""
     if positions:
-        _without_loss_scaling(optimizer).exclude_from_weight_decay(
-            [variables[i] for i in positions]
-        )
+        without_loss_scaling(optimizer).exclude_from_weight_decay([variables[i] for i in positions])
 
 
-def _without_loss_scaling(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
+def without_loss_scaling(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
+    """The optimiser that makes the updates."""
     return getattr(optimizer, "inner_optimizer", optimizer)

@@ -295,6 +295,14 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
         return optimizer
 
 
+def start_rows_now(optimizer: RowAdam, variable: Variable, first: int) -> None:
+    """The rows from `first` on are new, so they owe no weight decay for the steps so far."""
+    state = _State(*optimizer._states[variable_index(optimizer, variable)])
+    stamps = state.stamps.numpy()
+    stamps[first:] = state.clock.numpy()
+    state.stamps.assign(stamps)
+
+
 class _Divisible(tf.IndexedSlices):
     """Keras divides each gradient by `loss_scale_factor` with `/`, which IndexedSlices lack."""
 

@@ -1,6 +1,7 @@
 """Classes that get no probability, for all queries or for each."""
 
 import dataclasses
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -79,11 +80,17 @@ class TokenExclusion(Exclusion):
         return tf.zeros([1], tf.int32) if self.set_of_query is None else self.set_of_query
 
 
-def read_exclusion(
-    exclude: RaggedLike, tokens: Tokens, vocab_size: int
-) -> tuple[TokenExclusion, Tokens]:
-    """Validates `exclude`, and fails for the tokens whose label it holds."""
-    given = read_token_sets("exclude", exclude, tokens, vocab_size)
+class ReadSets(NamedTuple):
+    """Sets of ids for the tokens of a batch."""
+
+    exclusion: TokenExclusion
+    has_label: tf.Tensor  # [L]: whether each label is in its token's set.
+    bad: tf.Tensor  # [N] or [1]: whether that set is invalid.
+
+
+def read_sets(name: str, ids: RaggedLike, tokens: Tokens, vocab_size: int) -> ReadSets:
+    """Validates `[K]` or `[B, K]` ids."""
+    given = read_token_sets(name, ids, tokens, vocab_size)
     filler = tf.cast([given.count], tf.int64) * vocab_size
     keys = tf.cast(given.sets, tf.int64) * vocab_size + tf.cast(given.ids, tf.int64)
     keys = tf.sort(tf.concat([tf.where(tf.equal(given.ids, EMPTY), filler, keys), filler], 0))
@@ -99,8 +106,17 @@ def read_exclusion(
         keys=keys,
         vocab_size=vocab_size,
     )
-    bad = given.bad_rows(tokens.rows) | tokens.fail_if(
-        exclusion.contains(given.of_rows(tokens.per_label(tokens.rows)), tokens.labels),
+    has_label = exclusion.contains(given.of_rows(tokens.per_label(tokens.rows)), tokens.labels)
+    return ReadSets(exclusion, has_label, given.bad_rows(tokens.rows))
+
+
+def read_exclusion(
+    exclude: RaggedLike, tokens: Tokens, vocab_size: int
+) -> tuple[TokenExclusion, Tokens]:
+    """Validates `exclude`, and fails for the tokens whose label it holds."""
+    exclusion, has_label, bad = read_sets("exclude", exclude, tokens, vocab_size)
+    bad |= tokens.fail_if(
+        has_label,
         "A real token's label must not be in `exclude`. Received: {id} at row {row}, step {step}.",
         id=tokens.labels,
     )

@@ -8,15 +8,17 @@ from sampled_seq_loss.base.indexing import starts_run
 from sampled_seq_loss.base.names import LOSS_NAMES, ArgumentNames
 from sampled_seq_loss.base.runtime import Runtime, current_runtime
 from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, ScalarLike, Similarity, TableLike
+from sampled_seq_loss.batch.last_steps import states_of_labels
 from sampled_seq_loss.batch.packing import Classes, pack
 from sampled_seq_loss.batch.padding import Padding
 from sampled_seq_loss.batch.states import read_states
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.blocks import BlockSize, Walk, fastest_block_size
+from sampled_seq_loss.projection.computed import ComputedTable, Embeddings, read_computed_table
 from sampled_seq_loss.projection.exclusion import TokenExclusion, read_exclusion
 from sampled_seq_loss.projection.logits import Scorer, read_scorer
 from sampled_seq_loss.projection.spans import ListedSpan, Span
-from sampled_seq_loss.projection.table import Table, first_ids, read_table
+from sampled_seq_loss.projection.table import Table, first_ids, read_stored_table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +28,7 @@ class OutputLayer:
     None has a default, so that an entry point cannot forget a new one.
     """
 
-    embeddings: TableLike
+    embeddings: Embeddings
     bias: TableLike | None
     similarity: Similarity
     temperature: ScalarLike
@@ -56,6 +58,10 @@ class Projection:
             spans.append(Span(tf.convert_to_tensor(shard), offsets[own], first, flags))
         return spans
 
+    def read_once(self) -> "Projection":
+        """For a caller that needs all rows, and some of them by their ids."""
+        return dataclasses.replace(self, table=self.table.in_tensors())
+
     def for_ranking(self) -> "Projection":
         """Gives logits in the same order, but before the cap, which rounds large ones to ties."""
         return dataclasses.replace(self, scorer=dataclasses.replace(self.scorer, soft_cap=None))
@@ -80,7 +86,10 @@ def read_projection(
 ) -> Projection:
     """Validates `layer`, against the shape and type of `hidden` too."""
     runtime = current_runtime()
-    table = read_table(layer.embeddings, layer.bias, hidden.shape, runtime, names)
+    if isinstance(layer.embeddings, ComputedTable):
+        table = read_computed_table(layer.embeddings, layer.bias, hidden, runtime, names)
+    else:
+        table = read_stored_table(layer.embeddings, layer.bias, hidden.shape, runtime, names)
     scorer = read_scorer(
         layer.similarity, layer.temperature, layer.soft_cap, hidden.dtype, table.dtype, runtime
     )
@@ -100,6 +109,7 @@ def pack_inputs(
     """The packed tokens of a batch, and the projection that scores them."""
     states = read_states(hidden, names)
     projection = read_projection(layer, states.values, names)
+    states = states_of_labels(labels, states, padding, names)
     table = projection.table
     classes = Classes(table.vocab_size, table.hidden_size, table.dtype)
     tokens = pack(labels, states, classes, padding, names, several=several)

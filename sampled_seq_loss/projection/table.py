@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 import tensorflow as tf
@@ -22,7 +22,7 @@ Shard: TypeAlias = tf.Tensor | tf.Variable
 
 
 class Table(Protocol):
-    """All that the library asks of a table. `read_table` chooses the class that provides it."""
+    """All that the library asks of a table. It is stored, or else `computed`."""
 
     @property
     def vocab_size(self) -> int:
@@ -54,16 +54,33 @@ class Table(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
+class Bias:
+    """A number for each of V classes, whole or in shards."""
+
+    shards: list[Shard]  # Empty for zeros.
+    size: int
+    runtime: Runtime
+
+    def read(self, ids: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+        found = _look_up(self.shards, ids, self.runtime) if self.shards else tf.zeros_like(ids)
+        return tf.cast(found, dtype)
+
+    def whole(self, dtype: tf.DType) -> tf.Tensor:
+        if not self.shards:
+            return tf.zeros([self.size], dtype)
+        return tf.cast(tf.concat(self.shards, 0), dtype)
+
+
+@dataclasses.dataclass(frozen=True)
 class StoredTable:
     """A `Table` held in tensors or variables, whole or in shards."""
 
     shards: list[Shard]
-    bias_shards: list[Shard]  # Empty without a bias.
-    runtime: Runtime
+    bias: Bias
 
     @property
     def vocab_size(self) -> int:
-        return _count_rows(self.shards)
+        return self.bias.size
 
     @property
     def hidden_size(self) -> int:
@@ -74,47 +91,46 @@ class StoredTable:
         return self.shards[0].dtype.base_dtype  # TensorFlow 1's variables have `_ref` types.
 
     def read(self, ids: tf.Tensor, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
-        rows = tf.cast(self._look_up(self.shards, ids), dtype)
+        runtime = self.bias.runtime
+        rows = tf.cast(_look_up(self.shards, ids, runtime), dtype)
         for shard in self.shards:
-            self.runtime.allow_shared_reads(local_copy(shard))
-        bias = self._look_up(self.bias_shards, ids) if self.bias_shards else tf.zeros_like(ids)
-        return rows, tf.cast(bias, dtype)
+            runtime.allow_shared_reads(local_copy(shard))
+        return rows, self.bias.read(ids, dtype)
 
     def whole_bias(self, dtype: tf.DType) -> tf.Tensor:
-        if not self.bias_shards:
-            return tf.zeros([self.vocab_size], dtype)
-        return tf.cast(tf.concat(self.bias_shards, 0), dtype)
+        return self.bias.whole(dtype)
 
     def with_dense_gradients(self) -> "StoredTable":
-        def dense(shards: list[Shard]) -> list[Shard]:
-            return [with_dense_gradient(tf.convert_to_tensor(shard)) for shard in shards]
-
-        return StoredTable(dense(self.shards), dense(self.bias_shards), self.runtime)
+        return self.in_tensors()._map(with_dense_gradient)
 
     def in_tensors(self) -> "StoredTable":
-        rows, bias = ([*map(tf.convert_to_tensor, x)] for x in (self.shards, self.bias_shards))
-        return StoredTable(rows, bias, self.runtime)
+        return self._map(tf.convert_to_tensor)
 
-    def _look_up(self, shards: list[Shard], ids: tf.Tensor) -> tf.Tensor:
-        """Gathers from each shard on its own device, so that only the wanted rows travel."""
-        shards = [local_copy(shard) for shard in shards]
-        if len(shards) == 1:
-            return tf.nn.embedding_lookup(shards[0], ids)
-        found, places = [], []
-        for shard, first in zip(shards, first_ids(shards), strict=True):
-            inside = (ids >= first) & (ids < first + int(shard.shape[0]))
-            if self.runtime.compiled:
-                # Sizes are static, so a shard answers for every id. Foreign ones get a spare row.
-                found.append(tf.nn.embedding_lookup(shard, tf.where(inside, ids - first, 0)))
-                places.append(tf.where(inside, tf.range(tf.size(ids)), tf.size(ids)))
-            else:
-                found.append(tf.nn.embedding_lookup(shard, ids[inside] - first))
-                places.append(tf.range(tf.size(ids))[inside])
-        shape = [tf.size(ids) + 1, *shards[0].shape.as_list()[1:]]
-        return tf.scatter_nd(tf.concat(places, 0)[:, None], tf.concat(found, 0), shape)[:-1]
+    def _map(self, function: Callable[[Shard], tf.Tensor]) -> "StoredTable":
+        bias = dataclasses.replace(self.bias, shards=[*map(function, self.bias.shards)])
+        return StoredTable([*map(function, self.shards)], bias)
 
 
-def read_table(
+def _look_up(shards: list[Shard], ids: tf.Tensor, runtime: Runtime) -> tf.Tensor:
+    """Gathers from each shard on its own device, so that only the wanted rows travel."""
+    shards = [local_copy(shard) for shard in shards]
+    if len(shards) == 1:
+        return tf.nn.embedding_lookup(shards[0], ids)
+    found, places = [], []
+    for shard, first in zip(shards, first_ids(shards), strict=True):
+        inside = (ids >= first) & (ids < first + int(shard.shape[0]))
+        if runtime.compiled:
+            # Sizes are static, so a shard answers for every id. Foreign ones get a spare row.
+            found.append(tf.nn.embedding_lookup(shard, tf.where(inside, ids - first, 0)))
+            places.append(tf.where(inside, tf.range(tf.size(ids)), tf.size(ids)))
+        else:
+            found.append(tf.nn.embedding_lookup(shard, ids[inside] - first))
+            places.append(tf.range(tf.size(ids))[inside])
+    shape = [tf.size(ids) + 1, *shards[0].shape.as_list()[1:]]
+    return tf.scatter_nd(tf.concat(places, 0)[:, None], tf.concat(found, 0), shape)[:-1]
+
+
+def read_stored_table(
     embeddings: TableLike,
     bias: TableLike | None,
     hidden_shape: tf.TensorShape,
@@ -122,21 +138,25 @@ def read_table(
     names: ArgumentNames,
 ) -> Table:
     """Validates the table, against the hidden states too, without reading its values."""
-    table = StoredTable(_read_shards("embeddings", embeddings, 2), [], runtime)
-    _check_width(table, hidden_shape, names)
-    if not 0 < table.vocab_size <= MAX_VOCAB_SIZE:
+    shards = _read_shards("embeddings", embeddings, 2)
+    shape = _count_rows(shards), int(shards[0].shape[1])
+    _check_width(shape, hidden_shape, names)
+    if not 0 < shape[0] <= MAX_VOCAB_SIZE:
         raise ValueError(
-            f"`embeddings` must have 1 to {MAX_VOCAB_SIZE} rows. Received: {table.vocab_size}."
+            f"`embeddings` must have 1 to {MAX_VOCAB_SIZE} rows. Received: {shape[0]}."
         )
-    if bias is None:
-        return table
-    bias_shards = _read_shards("bias", bias, 1)
-    if (size := _count_rows(bias_shards)) != table.vocab_size:
+    return StoredTable(shards, read_bias(bias, shape, runtime))
+
+
+def read_bias(bias: TableLike | None, table_shape: tuple[int, int], runtime: Runtime) -> Bias:
+    """Validates the bias of a `[V, H]` table."""
+    shards = [] if bias is None else _read_shards("bias", bias, 1)
+    if shards and (size := _count_rows(shards)) != table_shape[0]:
         raise ValueError(
             f"`bias` must be [V], with `embeddings` laid out [V, H]. Received: bias ({size},) and "
-            f"embeddings {(table.vocab_size, table.hidden_size)}."
+            f"embeddings {table_shape}."
         )
-    return StoredTable(table.shards, bias_shards, runtime)
+    return Bias(shards, table_shape[0], runtime)
 
 
 def check_vocab_size(vocab_size: int) -> None:
@@ -155,21 +175,23 @@ def _count_rows(shards: list[Shard]) -> int:
     return sum(int(shard.shape[0]) for shard in shards)
 
 
-def _check_width(table: Table, hidden_shape: tf.TensorShape, names: ArgumentNames) -> None:
+def _check_width(
+    shape: tuple[int, int], hidden_shape: tf.TensorShape, names: ArgumentNames
+) -> None:
     """Explains the usual reasons why the hidden states and the table do not fit."""
     width = hidden_shape.as_list()[-1]
-    if width is None or width == table.hidden_size:
+    if width is None or width == shape[1]:
         return
     message = (
         f"The last axis of {names.hidden} must be H, with `embeddings` laid out [V, H]. Received: "
-        f"{names.bare_hidden} {hidden_shape} and embeddings {table.vocab_size, table.hidden_size}."
+        f"{names.bare_hidden} {hidden_shape} and embeddings {shape}."
     )
-    if width == table.vocab_size:
+    if width == shape[0]:
         hints = [
             f" If {names.hidden} holds logits, pass the projection's input instead.",
             " If `embeddings` is an [H, V] kernel, store its transpose.",
         ]
-        message += "".join(hints if width > table.hidden_size else reversed(hints))
+        message += "".join(hints if width > shape[1] else reversed(hints))
     raise ValueError(message)
 
 

@@ -48,6 +48,12 @@ def without_zeros(counts: Floats) -> Floats:
     return np.maximum(counts, min(counts[counts > 0].min(), 1) / 2)
 
 
+def extend_counts(counts: Floats, size: int) -> Floats:
+    """With the median of the positive counts for each further class."""
+    typical = np.median(counts[counts > 0]) if counts.any() else 0.0
+    return np.pad(counts, [0, size - len(counts)], constant_values=typical)
+
+
 def encode_counts(counts: Floats) -> str:
     """For a config. As a list, millions of counts would take Keras long to walk."""
     return base64.b64encode(counts.astype("<f8").tobytes()).decode()

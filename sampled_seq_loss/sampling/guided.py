@@ -1,6 +1,7 @@
 """The sampler that follows the model's own probabilities, and how it picks its classes."""
 
 from collections.abc import Mapping
+from typing import NoReturn
 
 import tensorflow as tf
 
@@ -61,6 +62,14 @@ def refuse_options(options: Mapping[str, bool]) -> None:
             f"classes serves the whole batch. Received: {', '.join(used)}. Leave that out, or use "
             "another sampler."
         )
+
+
+def refuse_computed_rows(name: str) -> NoReturn:
+    """Fails for the argument `name`, whose rows a guided step would all have to compute."""
+    raise ValueError(
+        f"With {name}, `sampler` must not be a GuidedSampler, which needs every row at every step. "
+        "Received: one. Use a UnigramSampler or a UniformSampler."
+    )
 
 
 def draw_by_priority(

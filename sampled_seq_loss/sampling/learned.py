@@ -13,6 +13,7 @@ from sampled_seq_loss.base.private_apis import unwrap_variable
 from sampled_seq_loss.base.replicas import local_copy
 from sampled_seq_loss.base.types import Config
 from sampled_seq_loss.projection.table import check_vocab_size
+from sampled_seq_loss.sampling.frequencies import extend_counts
 from sampled_seq_loss.sampling.request import Draw, SampleRequest
 from sampled_seq_loss.sampling.samplers import SortedSampler
 
@@ -100,6 +101,13 @@ class LearnedUnigramSampler(keras.layers.Layer):
 
     def get_config(self) -> Config:
         return super().get_config() | {"vocab_size": self.vocab_size, "power": self.power}
+
+
+def count_new_classes(sampler: LearnedUnigramSampler, first: int) -> None:
+    """Gives the classes from `first` on a typical count, and a place in the ranking."""
+    counts = extend_counts(sampler.counts.numpy()[:first], sampler.vocab_size)
+    sampler.counts.assign(counts)
+    sampler._rank()
 
 
 def _local(variable: keras.Variable) -> tf.Variable:

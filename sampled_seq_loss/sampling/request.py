@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.seeds import uniform
 from sampled_seq_loss.base.types import Flag, Size, TableLike, TensorLike
+from sampled_seq_loss.projection.computed import Embeddings
 
 # The ids `[G, S]`, and the expected counts of the labels `[N]` and of the ids `[G, S]`.
 Draw: TypeAlias = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
@@ -50,7 +51,7 @@ class SampleRequest:
     streams: tf.Tensor | None = None
     hidden: tf.Tensor | None = None
     real: tf.Tensor | None = None
-    embeddings: TableLike | None = None
+    embeddings: Embeddings | None = None
     bias: TableLike | None = None
     training: Flag = True
 

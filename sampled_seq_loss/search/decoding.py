@@ -18,6 +18,7 @@ from sampled_seq_loss.base.types import (
     TableLike,
     TensorLike,
 )
+from sampled_seq_loss.projection.computed import Embeddings
 from sampled_seq_loss.projection.inputs import OutputLayer, read_projection
 from sampled_seq_loss.search.beam import Beam, Endings
 from sampled_seq_loss.search.choices import Restriction, read_choices
@@ -76,7 +77,7 @@ def decode(
     step: Step[State],
     start_ids: TensorLike,
     state: State,
-    embeddings: TableLike,
+    embeddings: Embeddings,
     bias: TableLike | None = None,
     *,
     max_length: int | TensorLike,
@@ -110,9 +111,9 @@ def decode(
             more.
         state: The first state: any nested structure of tensors and None. For beam search, each
             tensor is a scalar or has the batch on its first axis.
-        embeddings: The `[V, H]` table: a tensor, a variable, or a list of consecutive blocks of
-            its rows.
-        bias: `[V]` in the same forms, or None.
+        embeddings: The `[V, H]` table: a tensor, a variable, a list of consecutive blocks of its
+            rows, or a `ComputedTable`.
+        bias: `[V]`, as a tensor, a variable or a list of blocks; or None.
         max_length: The most ids in a sequence: an int, a scalar tensor, or `[B]` with a limit for
             each row. T is the largest.
         min_length: No end id is allowed that would leave a sequence shorter than this. The length

@@ -19,6 +19,7 @@ from sampled_seq_loss.base.types import (
 from sampled_seq_loss.batch.padding import Padding
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.blocks import Block
+from sampled_seq_loss.projection.computed import Embeddings
 from sampled_seq_loss.projection.inputs import OutputLayer, Projection, pack_inputs
 
 # How far two ways to sum a logit may differ, in epsilons of the sum of its terms' sizes.
@@ -29,7 +30,7 @@ _ROUNDING = 8
 def label_ranks(
     labels: RaggedLike,
     hidden: RaggedLike,
-    embeddings: TableLike,
+    embeddings: Embeddings,
     bias: TableLike | None = None,
     *,
     weights: RaggedLike | None = None,
@@ -46,12 +47,13 @@ def label_ranks(
     The best class has rank 1. Of logits that are equal up to rounding the lower id comes first.
 
     Args:
-        labels: `[B, T]` ids, dense or ragged; or `[N]` with `hidden` of `[N, H]`.
+        labels: `[B, T]` ids, dense or ragged; `[B]` for each row's last real step; or `[N]` with
+            `hidden` of `[N, H]`.
         hidden: `[B, T, H]`, dense or ragged: the input of the output projection. Its time axis
             may differ from that of `labels` by padding. A Keras mask on it marks padding.
-        embeddings: The `[V, H]` table: a tensor, a variable, or a list of consecutive blocks of
-            its rows.
-        bias: `[V]` in the same forms, or None.
+        embeddings: The `[V, H]` table: a tensor, a variable, a list of consecutive blocks of its
+            rows, or a `ComputedTable`.
+        bias: `[V]`, as a tensor, a variable or a list of blocks; or None.
         weights: A scalar, `[B, 1]` or `[B, T]`. Zero or False marks padding; nothing is scaled.
         lengths: `[B]`, the number of real steps in each row. Later steps are padding.
         ignore_class: A label that marks padding. It may be negative.
@@ -80,8 +82,7 @@ def label_ranks(
     layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
     padding = Padding(weights, lengths, ignore_class, max_tokens)
     tokens, projection = pack_inputs(labels, hidden, layer, padding, exclude, several=False)
-    projection = dataclasses.replace(projection, scorer=projection.scorer.without_tf32())
-    ahead, has_nan = _count_ahead(tokens, projection.for_ranking())
+    ahead, has_nan = _count_ahead(tokens, for_comparing(projection).for_ranking())
     bad = tokens.fail_if(
         has_nan,
         "`hidden`, `embeddings` and `bias` must give logits that can be ranked. Received: a NaN "
@@ -94,7 +95,7 @@ def label_ranks(
 def _count_ahead(tokens: Tokens, projection: Projection) -> tuple[tf.Tensor, tf.Tensor]:
     """How many classes precede each label, and whether any of its token's logits is NaN."""
     queries = tf.stop_gradient(projection.scorer.queries(tokens.hidden))
-    low, high = _label_logit_bounds(tokens, projection, queries)
+    low, high = label_logit_bounds(tokens, projection, queries)
     labels = tokens.labels[:, None]
 
     def add_block(block: Block, sums: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
@@ -110,14 +111,19 @@ def _count_ahead(tokens: Tokens, projection: Projection) -> tuple[tf.Tensor, tf.
     return sums
 
 
-def _label_logit_bounds(
+def for_comparing(projection: Projection) -> Projection:
+    """Gives a label's logit alike in a pass and on its own, within `label_logit_bounds`."""
+    return dataclasses.replace(projection.read_once(), scorer=projection.scorer.without_tf32())
+
+
+def label_logit_bounds(
     tokens: Tokens, projection: Projection, queries: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The `[N, 1]` lowest and highest logit that tie with each label's.
+    """The `[L, 1]` lowest and highest logit that tie with each label's.
 
     The blocks sum in another order, and copies of the label's row must still tie with it.
     """
-    scorer = projection.scorer
+    scorer, queries = projection.scorer, tokens.per_label(queries)
     with tf.control_dependencies([queries]):  # See `Runtime.allow_shared_reads`.
         rows, bias = map(tf.stop_gradient, projection.table.read(tokens.labels, scorer.dtype))
     keys, offsets = scorer.keys(rows), tf.stop_gradient(scorer.offsets(bias))

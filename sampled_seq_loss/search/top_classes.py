@@ -11,6 +11,7 @@ from sampled_seq_loss.base.tracing import without_autograph
 from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, ScalarLike, Similarity, TableLike
 from sampled_seq_loss.batch.sequences import is_ragged, to_grid
 from sampled_seq_loss.batch.states import read_states
+from sampled_seq_loss.projection.computed import Embeddings
 from sampled_seq_loss.projection.inputs import OutputLayer, read_projection
 from sampled_seq_loss.search.choices import Restriction, read_choices
 from sampled_seq_loss.search.picking import best
@@ -36,7 +37,7 @@ class TopK(NamedTuple):
 @without_autograph
 def top_k(
     hidden: RaggedLike,
-    embeddings: TableLike,
+    embeddings: Embeddings,
     bias: TableLike | None = None,
     *,
     k: int,
@@ -54,9 +55,9 @@ def top_k(
 
     Args:
         hidden: `[B, H]`, or `[B, T, H]`, dense or ragged.
-        embeddings: The `[V, H]` table: a tensor, a variable, or a list of consecutive blocks of
-            its rows.
-        bias: `[V]` in the same forms, or None.
+        embeddings: The `[V, H]` table: a tensor, a variable, a list of consecutive blocks of its
+            rows, or a `ComputedTable`.
+        bias: `[V]`, as a tensor, a variable or a list of blocks; or None.
         k: How many classes, from 1 to V.
         exclude: Ids never to pick: `[K]` for the batch or `[B, K]` for each row, ragged or filled
             up with -1.

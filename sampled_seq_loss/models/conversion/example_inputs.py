@@ -16,7 +16,7 @@ def possible_inputs(model: keras.Model) -> Iterator[Nested]:
     """Batches to try in turn. Of a subclassed model Keras keeps the shapes, but not the types."""
     stateful = is_stateful(model)
     if (declared := declared_inputs(model)) is not None:
-        yield _made_up(declared, keep_rows=stateful or isinstance(model, keras.Function))
+        yield made_up(declared, keep_rows=stateful or isinstance(model, keras.Function))
         return
     shapes = (model.get_build_config() or {}).get("input_shape") or (None, None)
     for of_matrices, of_others in [("int32", "float32"), ("float32",) * 2, ("int32",) * 2]:
@@ -24,11 +24,11 @@ def possible_inputs(model: keras.Model) -> Iterator[Nested]:
         def describe(shape: Shape, types: tuple[str, str] = (of_matrices, of_others)) -> Specs:
             return keras.KerasTensor(shape, types[len(shape) > 2])
 
-        yield _made_up(keras.tree.map_shape_structure(describe, shapes), keep_rows=stateful)
+        yield made_up(keras.tree.map_shape_structure(describe, shapes), keep_rows=stateful)
 
 
-def _made_up(specs: Specs, keep_rows: bool) -> Nested:
-    """Ones, with a last row that ends in zeros. Their number tells the inputs' masks apart."""
+def made_up(specs: Specs, keep_rows: bool) -> Nested:
+    """Ones, with a last row that ends in zeros."""
 
     def fill(number: int, spec: keras.KerasTensor) -> tf.Tensor:
         rows = spec.shape[0] if keep_rows else None

@@ -46,6 +46,7 @@ def from_model(
     projection: keras.Layer | str | None = None,
     example: Nested = None,
     likely: keras.Layer | None = None,
+    seen: keras.Layer | None = None,
     check_finite: bool = False,
     **head_options: Any,
 ) -> SequenceModel:
@@ -67,6 +68,7 @@ def from_model(
         example: A small batch of inputs, for a model that does not run on made-up ones. The
             conversion calls the model a few times, and changes none of its state.
         likely: A Keras layer from the model's inputs to `likely` ids, as in `SequenceModel`.
+        seen: A Keras layer from the model's inputs to the ids that ranking leaves out, likewise.
         check_finite: Whether `fit` stops at the first NaN or infinity, and says where it arose.
         **head_options: The arguments of `SampledSoftmax` that change no logit: `ignore_class`,
             `label_smoothing`, `z_loss`, `max_tokens`, `negatives`, `objective`,
@@ -115,7 +117,12 @@ def from_model(
             **head_options,
         )
         trainer = Trainer(
-            trunk, head, likely=likely, check_finite=check_finite, dtype=model.dtype_policy
+            trunk,
+            head,
+            likely=likely,
+            seen=seen,
+            check_finite=check_finite,
+            dtype=model.dtype_policy,
         )
         head.check_logits()
     return trainer
@@ -180,6 +187,10 @@ class Trainer(SequenceModel):
         """The model that `from_model` was given, with the weights that the trainer has now."""
         self._synchronizer.update_model()
         return self.body.model
+
+    def recommender(self, k: int = 10) -> keras.Model:
+        self._synchronizer.update_copy()
+        return super().recommender(k)
 
     @property
     def trainable_variables(self) -> list[keras.Variable]:

@@ -1,0 +1,97 @@
+"""Fills a model of more classes with an old one's weights, and its optimiser with the old state."""
+
+import numpy as np
+
+from sampled_seq_loss.base.private_apis import moving_averages
+from sampled_seq_loss.models.conversion.shared_head import SharedHead
+from sampled_seq_loss.models.model import SequenceModel
+from sampled_seq_loss.optimizers.decay import without_loss_scaling
+from sampled_seq_loss.optimizers.row_adam import RowAdam, start_rows_now
+from sampled_seq_loss.sampling.learned import LearnedUnigramSampler, count_new_classes
+
+# A class with a lower bias was shut out on purpose, and is no example for a new one.
+_LEAST_USUAL_BIAS = -1e3
+
+
+def _grown_axes(old: SequenceModel, new: SequenceModel) -> list[int | None]:
+    """For each weight, the axis of the classes, if it has more of them. No other may differ."""
+    sizes = old.head.vocab_size, new.head.vocab_size
+    if len(old.weights) != len(new.weights):
+        raise ValueError(f"it has {len(new.weights)} weights, and not {len(old.weights)}.")
+    axes = []
+    for one, other in zip(old.weights, new.weights, strict=True):
+        pairs = list(zip(one.shape, other.shape, strict=False))
+        changed = [axis for axis, (before, after) in enumerate(pairs) if before != after]
+        if one.ndim != other.ndim or [pairs[axis] for axis in changed] not in ([], [sizes]):
+            raise ValueError(f"{other.path!r} is {other.shape}, where the old one is {one.shape}.")
+        axes.append(changed[0] if changed else None)
+    return axes
+
+
+def transfer_weights(old: SequenceModel, new: SequenceModel, keeps_frozen: bool) -> None:
+    """A new class gets the mean of the old ones, so its logit is the mean of theirs.
+
+    With `keeps_frozen`, a table that does not train keeps its new rows, such as items' features.
+    """
+    first, usual, head = old.head.vocab_size, _usual_classes(old), new.head
+    own = [head.bias, head.embeddings if head.tower is None else None]
+    for one, other, axis in zip(old.weights, new.weights, _grown_axes(old, new), strict=True):
+        other.trainable, values = one.trainable, one.numpy()
+        if axis is None:
+            other.assign(values)
+            continue
+        rows, grown = np.moveaxis(values, axis, 0), np.moveaxis(other.numpy(), axis, 0)
+        grown[:first] = rows
+        if other is own[1] and head.similarity == "cosine":
+            grown[first:] = _typical_directions(rows, usual, len(grown) - first)
+        elif other.trainable or any(other is x for x in own):
+            grown[first:] = _mean(rows, usual)
+        elif not keeps_frozen:  # Whole numbers are ids, of attributes perhaps, and have no mean.
+            grown[first:] = 0 if np.array_equal(rows, rows // 1) else _mean(rows, usual)
+        other.assign(np.moveaxis(grown, 0, axis))
+    if isinstance(head, SharedHead):
+        head.read_kernel()
+    if isinstance(head.sampler, LearnedUnigramSampler) and head.vocab_size > first:
+        count_new_classes(head.sampler, first)
+
+
+def transfer_optimizer(old: SequenceModel, new: SequenceModel) -> None:
+    """Both optimisers are built. The new rows have the state of a variable that is new."""
+    inner = without_loss_scaling(new.optimizer)
+    for variable, average in moving_averages(inner):
+        average.assign(variable)
+    for one, other in zip(old.optimizer.variables, new.optimizer.variables, strict=True):
+        values = np.array(other.numpy())
+        values[tuple(map(slice, one.shape))] = one.numpy()
+        other.assign(values)
+    if isinstance(inner, RowAdam):
+        for one, other in zip(old.trainable_variables, new.trainable_variables, strict=True):
+            if one.shape[:1] != other.shape[:1]:
+                start_rows_now(inner, other, one.shape[0])
+
+
+def _usual_classes(model: SequenceModel) -> np.ndarray:
+    head = model.head
+    usual = np.ones(head.vocab_size, bool)
+    usual[list(head.exclude or ())] = False
+    if head.bias is not None:
+        usual &= head.bias.numpy() > _LEAST_USUAL_BIAS
+    return usual if usual.any() else ~usual
+
+
+def _mean(rows: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    return rows.mean(0, np.float64, where=usual.reshape(-1, *[1] * (rows.ndim - 1)))
+
+
+def _typical_directions(rows: np.ndarray, usual: np.ndarray, count: int) -> np.ndarray:
+    """Rows as near to the mean direction as the old ones are on average, and otherwise random.
+
+    A cosine would stretch the mean itself to full length, which favours it.
+    """
+    rows = rows.astype(np.float32, copy=False)
+    lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+    mean = _mean(rows / lengths, usual)
+    noise = np.random.default_rng(len(rows)).standard_normal([count, len(mean)])
+    noise -= np.outer(noise @ mean, mean) / max(mean @ mean, 1e-24)
+    noise /= np.maximum(np.linalg.norm(noise, axis=1, keepdims=True), 1e-12)
+    return (mean + noise * np.sqrt(max(1 - mean @ mean, 0))) * _mean(lengths, usual)

@@ -1,0 +1,95 @@
+"""How many classes beat or tie with each label, counted in the pass that makes the exact loss."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from sampled_seq_loss.base.types import RaggedLike
+from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.projection.blocks import Block
+from sampled_seq_loss.projection.exact import exact_losses
+from sampled_seq_loss.projection.exclusion import Exclusion, read_sets
+from sampled_seq_loss.projection.inputs import Projection
+from sampled_seq_loss.projection.softmax import Softmax, Terms
+from sampled_seq_loss.projection.targets import Penalties, Targets
+from sampled_seq_loss.search.ranks import for_comparing, label_logit_bounds
+
+# Logits of zero have no rounding, and must still lie strictly inside the range that ties.
+_LEAST_SLACK = 1e-30
+
+
+class Standing(NamedTuple):
+    """For each of L labels, in float64. Its rank is one from `ahead + 1` to `ahead + tied`."""
+
+    ahead: tf.Tensor
+    tied: tf.Tensor  # The label itself is one of them.
+    missed: tf.Tensor  # Bool: no search could return it.
+    bad: tf.Tensor  # Bool: a logit of its token is NaN, or under XLA an argument is invalid.
+
+
+def standing_in_logits(logits: tf.Tensor, labels: tf.Tensor) -> Standing:
+    """That of `[N]` labels among `[N, V]` logits."""
+    own = tf.gather_nd(logits, tf.stack([tf.range(tf.size(labels)), labels], 1))[:, None]
+    ahead, tied = (
+        tf.math.count_nonzero(flags, 1, dtype=tf.float64) for flags in (logits > own, logits == own)
+    )
+    has_nan = tf.reduce_any(tf.math.is_nan(logits), 1)
+    return Standing(ahead, tf.maximum(tied, 1), own[:, 0] == -math.inf, has_nan)
+
+
+def losses_and_standing(
+    tokens: Tokens, projection: Projection, penalties: Penalties, seen: RaggedLike | None
+) -> tuple[tf.Tensor, Standing]:
+    """The `[N]` exact losses, without a gradient, and the standing among the classes not `seen`."""
+    projection = for_comparing(projection)
+    left_out, missed, bad = None, tf.zeros_like(tokens.labels, tf.bool), tf.constant(False)
+    if seen is not None:
+        left_out, missed, bad = read_sets("seen", seen, tokens, projection.table.vocab_size)
+        if (of_token := left_out.set_of_query) is not None:
+            left_out = dataclasses.replace(left_out, set_of_query=tokens.per_label(of_token))
+    losses, standing = _count(tokens, projection.for_ranking(), penalties, left_out)
+    if not projection.scorer.is_linear:  # The loss needs other logits than the order does.
+        losses = tf.stop_gradient(exact_losses(tokens, projection, penalties))
+    missed, bad = standing.missed | missed, standing.bad | tf.reduce_any(bad)
+    return losses, standing._replace(missed=missed, bad=bad)
+
+
+def _count(
+    tokens: Tokens, projection: Projection, penalties: Penalties, left_out: Exclusion | None
+) -> tuple[tf.Tensor, Standing]:
+    queries = tf.stop_gradient(projection.scorer.queries(tokens.hidden))
+    low, high = label_logit_bounds(tokens, projection, queries)
+    is_finite = tf.math.is_finite(low)
+    low, width = (tf.where(is_finite, x, 0) for x in (low - _LEAST_SLACK, high - low))
+    width += 2 * _LEAST_SLACK
+
+    def count_beyond(margins: tf.Tensor) -> tf.Tensor:
+        """`[2, L]`: the logits that are above the ties' lower and upper ends."""
+        return tf.stack([_count_positive(margins), _count_positive(margins - width)])
+
+    def add_block(block: Block, _: Terms, counts: tf.Tensor) -> tf.Tensor:
+        margins = tokens.per_label(block.logits) - low
+        if left_out is not None:
+            margins = left_out.fill(margins, block.ids_of(0), block.width, -math.inf)
+        return counts + count_beyond(margins)
+
+    softmax = Softmax(queries, Targets.of(tokens, projection, penalties), projection)
+    sums, counts = softmax.no_sums(), tf.stack([tf.zeros_like(tokens.labels)] * 2)
+    for span in projection.spans():
+        walk = softmax.walk(span.without_gradient())
+        sums, counts = softmax.forward(walk, sums, add_block, counts)
+    # However the pass has rounded the label's own logit, the label ties with itself.
+    level, ahead = tf.unstack(
+        tf.cast(counts - count_beyond(sums.label_logits[:, None] - low), tf.float64), 2
+    )
+    has_nan = tokens.per_label(tf.math.is_nan(sums.total.result()))
+    standing = Standing(ahead, tf.maximum(level - ahead + 1, 1), ~is_finite[:, 0], has_nan)
+    return softmax.targets.losses(sums), standing
+
+
+def _count_positive(margins: tf.Tensor) -> tf.Tensor:
+    """For each row. On the CPU, signs are several times faster than comparisons."""
+    signs = tf.cast(tf.reduce_sum(tf.sign(margins), 1), tf.int32)
+    return (signs + tf.shape(margins)[1]) // 2

@@ -1,0 +1,205 @@
+"""Recall, NDCG and MRR against a NumPy sort."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import sampled_seq_loss as ssl
+from sampled_seq_loss.projection import blocks
+from tests.models.next_item_models import (
+    last_logits,
+    make_histories,
+    make_recommender,
+    ranking_metrics,
+    sorted_metrics,
+    without_seen,
+)
+from tests.small_models import V, numpy_losses
+from tests.support import mirrored
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+X, Y = make_histories()
+
+
+@pytest.fixture(autouse=True)
+def blocks_of_eight(monkeypatch):
+    for name in ("_IN_CACHE", "_LARGE"):
+        monkeypatch.setattr(blocks, name, blocks.BlockSize(logits=1, least=8, most=8, multiple=1))
+
+
+def compiled(model, **options):
+    eagerly = "jit_compile" not in options
+    model.compile(
+        ssl.RowAdam(0.05), **{"metrics": ranking_metrics()} | options, run_eagerly=eagerly
+    )
+    return model
+
+
+def with_ties(model):
+    """Classes come in sets of three with the same row and bias, which blocks of eight divide."""
+    for variable in (model.head.embeddings, model.head.bias):
+        variable.assign(variable.numpy()[np.arange(V) % 10])
+    return model
+
+
+def expected(model, x=X, y=Y):
+    logits = last_logits(model, x)
+    ranked = logits if model.seen is None else without_seen(logits, x)
+    return [numpy_losses(logits, y).mean(), *sorted_metrics(ranked.round(5), y)]
+
+
+@pytest.mark.parametrize("options", [{}, {"jit_compile": False}, {"jit_compile": True}], ids=str)
+def test_any_batching_and_either_padding_give_the_sorted_metrics(options):
+    model = compiled(with_ties(make_recommender()), **options)
+    rows = [(x[x > 0][None], y[None]) for x, y in zip(X, Y, strict=True)]
+    found = model.evaluate(X, Y, batch_size=5, verbose=0, return_dict=True)
+    names = "loss", "recall_at_5", "ndcg_at_5", "mrr"
+    assert found == pytest.approx(dict(zip(names, expected(model), strict=True)), 1e-5)
+    on_left = make_histories(left=True)
+    assert model.evaluate(*on_left, batch_size=5, verbose=0) == pytest.approx(expected(model), 1e-5)
+    if not options:
+        assert model.evaluate((row for row in rows), verbose=0) == pytest.approx(
+            expected(model), 1e-5
+        )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"seen": False},
+        {"tower": True},
+        {"similarity": "cosine", "temperature": 0.1, "exclude": [0], "ignore_class": 0},
+        {"soft_cap": 2.0, "ignore_class": -100},
+    ],
+    ids=str,
+)
+def test_the_heads_options_apply(options):
+    model = compiled(make_recommender(**options))
+    assert model.evaluate(X, Y, verbose=0) == pytest.approx(expected(model), 1e-5)
+
+
+def test_a_cap_that_rounds_logits_together_makes_no_ties():
+    capped, plain = (compiled(make_recommender(soft_cap=cap)) for cap in (1e-3, None))
+    assert capped.evaluate(X, Y, verbose=0)[1:] == pytest.approx(expected(plain)[1:], 1e-5)
+
+
+def test_equal_logits_give_the_metrics_of_chance():
+    model = compiled(make_recommender(seen=False, use_bias=False))
+    model.head.embeddings.assign(np.zeros(model.head.embeddings.shape))
+    ranks = np.arange(1, V + 1)
+    chance = [np.log(V), 5 / V, np.sum(1 / np.log2(1 + ranks[:5])) / V, np.mean(1 / ranks)]
+    assert model.evaluate(X, Y, verbose=0) == pytest.approx(chance, 1e-5)
+
+
+def test_labels_at_every_step_with_weights_and_an_ignored_class():
+    model, y = make_recommender(seen=False), np.random.default_rng(0).integers(1, 4, X.shape)
+    weights = np.random.default_rng(1).uniform(size=X.shape)
+    metrics = [ssl.RecallAtK(5, ignore_class=2)]
+    compiled(model, metrics=metrics, weighted_metrics=ranking_metrics())
+    found = model.evaluate(X, y, sample_weight=weights, batch_size=5, verbose=0, return_dict=True)
+    logits, real, counted = np.asarray(model(X)), X > 0, (X > 0) & (y != 2)
+    assert found["recall_at_5"] == pytest.approx(sorted_metrics(logits[counted], y[counted])[0])
+    weighted = [found[name] for name in ("weighted_recall_at_5", "ndcg_at_5", "mrr")]
+    assert weighted == pytest.approx(sorted_metrics(logits[real], y[real], weights[real]), 1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"jit_compile": True}], ids=str)
+def test_each_of_several_labels_counts_once(options):
+    model = compiled(make_recommender(ignore_class=-1), **options)
+    y = np.stack([Y, np.where(np.arange(len(Y)) % 2, 7, -1)], 1)[:, None]
+    x, (rows, places) = X[:, :1], np.nonzero(y[:, 0] >= 0)
+    logits = without_seen(last_logits(model, x), x)[rows]
+    found = model.evaluate(x, y, verbose=0)[1:]
+    assert found == pytest.approx(sorted_metrics(logits, y[rows, 0, places]), 1e-5)
+
+
+def test_replicas_give_the_metrics_of_all_rows():
+    with mirrored().scope():
+        model = compiled(make_recommender(tower=True), jit_compile=False)
+    found = model.evaluate(X[:11], Y[:11], batch_size=5, verbose=0)
+    assert found == pytest.approx(expected(make_recommender(tower=True), X[:11], Y[:11]), 1e-5)
+
+
+def test_one_trace_tells_next_items_from_labels_at_every_step():
+    model = compiled(make_recommender(seen=False, ignore_class=0), jit_compile=False)
+    first = model.evaluate(X, X, verbose=0)
+    assert model.evaluate(X, Y, verbose=0) == pytest.approx(expected(model), 1e-5)
+    assert model.evaluate(X[:, :4], X[:, :4], verbose=0) != pytest.approx(first)
+    assert model.evaluate(np.tile(X, [2, 1]), np.tile(X, [2, 1]), verbose=0) == pytest.approx(first)
+
+
+def test_the_loss_and_all_metrics_share_one_pass_without_whole_logits():
+    model = compiled(make_recommender(), jit_compile=False)
+    graph = tf.function(model.test_step).get_concrete_function((X, Y)).graph
+    assert sum(op.type.endswith("While") for op in graph.get_operations()) == 1
+    assert not [
+        op
+        for op in graph.get_operations()
+        for x in op.outputs
+        if x.shape.rank == 2 and x.shape[1] == V
+    ]
+
+
+def test_early_stopping_knows_that_higher_is_better():
+    model = compiled(make_recommender(), jit_compile=False)
+    stop = keras.callbacks.EarlyStopping("val_ndcg_at_5", patience=2, restore_best_weights=True)
+    history = model.fit(X, Y, validation_data=(X, Y), epochs=8, callbacks=[stop], verbose=0).history
+    scores = history["val_ndcg_at_5"]
+    assert max(scores) > scores[0] and stop.best == max(scores)
+    assert expected(model)[2] == pytest.approx(max(scores), 1e-5)
+
+
+def test_a_converted_model_takes_them():
+    layers = keras.layers.Embedding(V, 4, mask_zero=True), keras.layers.Dense(V, "softmax")
+    plain = keras.Sequential([keras.Input([None], dtype="int32"), *layers])
+    trainer = compiled(ssl.from_model(plain, 8, seen=keras.layers.Identity()))
+    ranked = without_seen(last_logits(plain, X), X)
+    assert trainer.evaluate(X, Y, verbose=0)[1:] == pytest.approx(sorted_metrics(ranked, Y), 1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"jit_compile": True}], ids=str)
+def test_padding_at_the_last_step_without_a_mask_gets_a_warning(options):
+    model = compiled(make_recommender(mask_zero=False, ignore_class=0), **options)
+    left, _ = make_histories(left=True)
+    assert model.evaluate(left, Y, verbose=0) == pytest.approx(expected(model, left), 1e-5)
+    with pytest.warns(UserWarning, match="the input there is padding") as caught:
+        model.evaluate(X, Y, batch_size=6, verbose=0)
+    assert len(caught) == 1
+
+
+def test_seen_ids_that_hold_the_labels_of_every_step_get_a_warning():
+    with pytest.warns(UserWarning, match="Evaluate on .B. labels"):
+        compiled(make_recommender(ignore_class=0)).evaluate(X, np.roll(X, -1, 1), verbose=0)
+
+
+def test_bad_values_give_no_number():
+    model = compiled(make_recommender(), jit_compile=True)
+    assert np.isnan(model.evaluate(X, np.where(Y[3] == Y, V, Y), verbose=0)).all()
+    model.head.bias.assign(np.where(np.arange(V) == 17, np.nan, 0))
+    assert np.isnan(model.evaluate(X, Y, verbose=0)).all()
+    model = ssl.SequenceModel(model.body, model.head, seen=keras.layers.Lambda(lambda x: x + V))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"`seen` must hold ids in \[0, V\)"):
+        compiled(model).evaluate(X, Y, verbose=0)
+
+
+def test_they_take_scores_in_any_keras_model():
+    rng = np.random.default_rng(0)
+    scores, labels = (
+        rng.integers(6, size=(4, 3, 9)).astype(np.float32),
+        rng.integers(9, size=(4, 3)),
+    )
+    weights, metrics = rng.uniform(size=(4, 3)), [*ranking_metrics(), ssl.MeanReciprocalRank(1)]
+    for metric in metrics:
+        for rows in (slice(1), slice(1, None)):
+            metric.update_state(labels[rows], scores[rows], weights[rows])
+    flat = scores.reshape(12, 9), labels.ravel(), weights.ravel()
+    wanted = [*sorted_metrics(*flat), sorted_metrics(*flat, k=1)[0]]
+    assert [float(x.result()) for x in metrics] == pytest.approx(wanted, 1e-5)
+
+
+@pytest.mark.parametrize("kind", [ssl.RecallAtK, ssl.NDCG, ssl.MeanReciprocalRank])
+@pytest.mark.parametrize("k", [0, 2.5, 10**12])
+def test_a_bad_k_is_refused(kind, k):
+    with pytest.raises(ValueError, match=f"`k` must be an int from 1 to 1000000. Received: {k}"):
+        kind(k)

@@ -1,0 +1,93 @@
+"""`recommender(k)` serves the best unseen items: live, from a file, and from an export."""
+
+import json
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import sampled_seq_loss as ssl
+from tests.models.next_item_models import (
+    last_logits,
+    make_histories,
+    make_recommender,
+    without_seen,
+)
+from tests.small_models import V
+
+X, Y = make_histories()
+OPTIONS = {"similarity": "cosine", "temperature": 0.2, "exclude": [3]}
+SERVE = """
+import json, sys
+sys.modules["sampled_seq_loss"] = None
+import tensorflow as tf
+served = tf.saved_model.load(sys.argv[1])
+result = served.serve(tf.constant(json.loads(sys.argv[2])))
+print(json.dumps({name: x.numpy().tolist() for name, x in result.items()}))
+"""
+
+
+def assert_serves(found, model, x=X, k=4):
+    logits = without_seen(last_logits(model, x), x)
+    best = np.argsort(-logits, 1)[:, :k]
+    np.testing.assert_array_equal(found["ids"], best)
+    np.testing.assert_allclose(found["scores"], np.take_along_axis(logits, best, 1), atol=1e-5)
+
+
+def test_it_ranks_from_the_last_real_step_and_follows_training():
+    model = make_recommender(**OPTIONS)
+    server = model.recommender(4)
+    for x in (X, make_histories(left=True)[0], tf.RaggedTensor.from_tensor(X, padding=0)):
+        assert_serves(server(x), model)
+    model.head.bias.assign(np.linspace(0, 3, V))
+    assert_serves(server.predict(X, batch_size=5, verbose=0), model)
+
+
+def test_the_recall_of_the_served_ids_is_the_metric():
+    model = make_recommender()
+    model.compile(metrics=[ssl.RecallAtK(12)], run_eagerly=True)
+    recall = np.mean(np.any(model.recommender(12)(X)["ids"] == Y[:, None], 1))
+    assert 0 < recall == pytest.approx(model.evaluate(X, Y, verbose=0)[1])
+
+
+def test_ids_are_minus_one_where_items_run_out_and_for_an_empty_history():
+    found = make_recommender().recommender(V)(np.array([[4, 5], [0, 0]]))
+    assert sorted(found["ids"][0].numpy()) == [-1] * 3 + sorted(set(range(1, V)) - {4, 5})
+    assert np.all(found["ids"][1] == -1) and np.all(found["scores"][1] == -np.inf)
+
+
+def test_a_file_and_an_export_serve_the_same(tmp_path):
+    model = make_recommender(tower=True, **OPTIONS)
+    model.recommender(4).save(tmp_path / "server.keras")
+    loaded = keras.saving.load_model(tmp_path / "server.keras")
+    assert_serves(loaded(X), model)
+    loaded.export(tmp_path / "served", verbose=False)
+    command = [sys.executable, "-c", SERVE, tmp_path / "served", json.dumps(X.tolist())]
+    assert_serves(json.loads(subprocess.check_output(command)), model)
+
+
+def test_an_export_holds_the_towers_rows_and_not_its_arithmetic(tmp_path):
+    model = make_recommender(tower=True)
+    expected = model.recommender(4)(X)["ids"]
+    model.recommender(4).export(tmp_path, verbose=False)
+    served = tf.saved_model.load(tmp_path)
+    kernel = model.head.tower.layers[1].kernel
+    (copy,) = (x for x in served.variables if x.shape == kernel.shape and np.all(x == kernel))
+    copy.assign(-copy)
+    np.testing.assert_array_equal(served.serve(X)["ids"], expected)
+
+
+def test_it_warns_of_padding_that_no_mask_marks():
+    with pytest.warns(UserWarning, match="the input there is padding"):
+        make_recommender(mask_zero=False).recommender(2).predict(X, verbose=0)
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(ValueError, match=f"`k` must be an int from 1 to {V}. Received: 31"):
+        make_recommender().recommender(V + 1)
+    model = make_recommender()
+    with pytest.raises(TypeError, match="`seen` must be a Keras layer"):
+        ssl.SequenceModel(model.body, model.head, seen=lambda x: x)
