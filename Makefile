@@ -9,6 +9,7 @@ OLDEST := 'tensorflow==2.16.*' 'keras==3.10.*'
 # What `test-oldest` runs: where the library meets Keras, private APIs, and every way of running.
 OLDEST_TESTS ?= tests/test_conformance.py tests/test_released_files.py tests/test_released_signatures.py \
 	tests/base/test_private_apis.py tests/models/test_model_saving.py tests/models/test_model.py \
+	tests/models/test_recommender.py tests/models/test_resizing.py tests/models/test_tower.py \
 	tests/models/conversion tests/batch/test_bucketing.py tests/optimizers/test_row_adam.py
 # What `test-quick` runs: every subpackage's numbers and errors, without the costly ways of running.
 QUICK_TESTS ?= sampled_seq_loss tests/test_public_names.py tests/base/test_checks.py tests/batch \
@@ -59,6 +60,7 @@ benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/step.py
 	$(VENV)/bin/python benchmarks/keras_fit.py
 	$(VENV)/bin/python benchmarks/conversion.py
+	$(VENV)/bin/python benchmarks/catalogue.py
 	$(VENV)/bin/python benchmarks/around.py
 	$(VENV)/bin/python benchmarks/growth.py
 

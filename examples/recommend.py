@@ -73,7 +73,7 @@ def read_data() -> tuple[Catalogue, Ids, Ids | None, Splits]:
     named = read_attributes(ATTRIBUTES.value, reading.ITEM.value) if ATTRIBUTES.value else {}
     catalogue = Catalogue.of(items, named)
     splits = Splits.of(events, parts, catalogue)
-    counts = np.bincount(catalogue.ids_of(items), minlength=len(catalogue))
+    counts = np.bincount(catalogue.ids_of(items), minlength=len(catalogue)).astype(np.int32)
     attributes = catalogue.number_attributes(named) if ATTRIBUTES.value else None
     if attributes is not None and not attributes[counts > 0].any():
         raise InputError("No item of --train shares an attribute. Do both files name items alike?")

@@ -16,6 +16,7 @@ import tensorflow as tf
 from absl import flags
 from absl.testing import flagsaver
 
+import catalogue
 import conversion
 import exact as exact_benchmark
 import gpu
@@ -232,3 +233,12 @@ def test_the_converted_model_and_the_one_made_by_hand_take_the_same_step(inputs)
     one, other = (conversion.make_step(inputs, sampler, x)().numpy() for x in (True, False))
     assert np.abs(one - inputs.table.numpy()).max() > 1e-4
     np.testing.assert_allclose(one, other, atol=1e-7)
+
+
+def test_the_catalogue_contenders_agree(default_flags):
+    with_metrics, alone = catalogue.evaluations(300, 4)
+    assert with_metrics() == pytest.approx(alone())
+    served, dense = (contender() for contender in catalogue.servers(300, 4))
+    for ours, theirs, history in zip(served, dense, catalogue.make_events(300, 4), strict=True):
+        unseen = [item for item in theirs if item not in (0, *history[1:])]
+        assert ours[: len(unseen)].tolist() == unseen != []

@@ -179,10 +179,21 @@ def model_in_numpy():
     return np.r_[sampled(TABLE, BIAS), exact, (states @ table.T + bias).ravel()]
 
 
-def perplexity(case):
-    metric = ssl.Perplexity()
-    case.tracked = [variable.value for variable in metric.variables]
-    return lambda labels, hidden, weights: metric(labels, case.logits(hidden), weights)
+def metric_of(kind, *arguments):
+    def make(case):
+        metric = kind(*arguments)
+        case.tracked = [variable.value for variable in metric.variables]
+        return lambda labels, hidden, weights: metric(labels, case.logits(hidden), weights)
+
+    return make
+
+
+def computed_table(case):
+    def use(labels, hidden, weights):
+        table = ssl.ComputedTable(lambda ids: 2 * tf.gather(case.table, ids), 12)
+        return ssl.sampled_softmax_loss(labels[:, 0], hidden, table, num_sampled=5, seed=seed())
+
+    return use
 
 
 def sequence_loss_class(case):
@@ -264,7 +275,11 @@ CASES = {
     "SampledSoftmax": layer,
     "SequenceModel": model,
     "from_model": converted_model,
-    "Perplexity": perplexity,
+    "Perplexity": metric_of(ssl.Perplexity),
+    "RecallAtK": metric_of(ssl.RecallAtK, 6),
+    "NDCG": metric_of(ssl.NDCG, 6),
+    "MeanReciprocalRank": metric_of(ssl.MeanReciprocalRank),
+    "ComputedTable": computed_table,
     "compat.sparse_softmax_cross_entropy": lambda case: (
         lambda y, hidden, w: compat.sparse_softmax_cross_entropy(y, case.logits(hidden), w)
     ),
@@ -281,6 +296,7 @@ EAGER_ONLY = {
     "batch_by_tokens",
     "count_labels",
     "partition_corpus",
+    "resize_vocabulary",
     "sampling_report",
 }
 # They describe what the other names take or return.

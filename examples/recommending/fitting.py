@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import keras
@@ -50,7 +50,7 @@ def make_model(counts: Ids, attributes: Ids | None, settings: Settings) -> Seque
         items = sasrec.embedding(size, width, "items")
     else:
         items = sasrec.ItemTower.of(attributes, int(np.count_nonzero(counts)) + 1, width)
-    samplers = {
+    samplers: dict[str, Callable[[], sampled_seq_loss.Sampler]] = {
         "unigram": lambda: sampled_seq_loss.UnigramSampler(counts),
         "in_batch": lambda: sampled_seq_loss.InBatchSampler(counts),
         "guided": sampled_seq_loss.GuidedSampler,
@@ -119,12 +119,12 @@ def score(model: SequenceModel, cases: Cases, k: int, repeats: bool) -> list[flo
         sampled_seq_loss.NDCG(k),
         sampled_seq_loss.MeanReciprocalRank(),
     ]
-    judge.compile(metrics=metrics, jit_compile=False)
+    judge.compile(metrics=metrics, run_eagerly=True)  # One pass would not repay the tracing.
     found = judge.evaluate(_evaluation_batches(cases), verbose=0, return_dict=True)
     return [found[metric.name] * len(cases.labels) / cases.total for metric in metrics]
 
 
-def history_batches(histories: Sequence[Ids]) -> Iterator[tuple[Ids, Ids]]:
+def history_batches(histories: Sequence[Ids]) -> Iterator[tuple[np.ndarray, Ids]]:
     """Padded batches of histories of similar lengths, each after its rows' places in the list."""
     order = np.argsort([-len(history) for history in histories], kind="stable")
     while len(order):

@@ -60,10 +60,13 @@ class Splits:
         users = pd.factorize(events["user"])[0]
         order = np.argsort(users, kind="stable")
         starts = np.flatnonzero(np.diff(users[order])) + 1
-        ids, parts = (np.split(x[order], starts) for x in (catalogue.ids_of(events["item"]), parts))
-        train = [row[part == TRAIN] for row, part in zip(ids, parts, strict=True)]
+        ids, by_user = (
+            np.split(x[order], starts) for x in (catalogue.ids_of(events["item"]), parts)
+        )
+        train = [row[part == TRAIN] for row, part in zip(ids, by_user, strict=True)]
         splits = cls(
-            [row for row in train if len(row) > 1], *(_cases(ids, parts, x) for x in (VALID, TEST))
+            [row for row in train if len(row) > 1],
+            *(_cases(ids, by_user, x) for x in (VALID, TEST)),
         )
         sizes = len(splits.train), len(splits.valid.labels), len(splits.test.labels)
         if not all(sizes):

@@ -84,7 +84,9 @@ def read_parquet(path: str) -> pd.DataFrame:
 
 def as_text(values: pd.Series) -> pd.Series:
     """Each value as `files.tokenize` would have it, and "" for none. 7.0 is the id 7."""
-    text = values.convert_dtypes().astype("string").fillna("")
+    text = values.astype("string").fillna("")
+    if pd.api.types.is_float_dtype(values):
+        text = text.str.removesuffix(".0")
     return text.str.strip().str.normalize("NFC")
 
 

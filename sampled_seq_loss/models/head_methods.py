@@ -24,7 +24,7 @@ class HeadMethods:
     """A part of `SampledSoftmax`, which provides these attributes."""
 
     built: bool
-    bias: Variable | None
+    bias: Variable  # Or None.
     similarity: Similarity
     temperature: float
     soft_cap: float | None
@@ -68,7 +68,7 @@ class HeadMethods:
             **options: Any other keyword of `label_ranks`, such as `weights`.
         """
         self._build_for(hidden)
-        own = self._search_arguments(exclude) | {"ignore_class": self.ignore_class}
+        own = self._search_arguments(exclude, ignore_class=self.ignore_class)
         return label_ranks(labels, hidden, **own | options)
 
     @without_autograph
@@ -88,7 +88,7 @@ class HeadMethods:
             **options: Any other keyword of `token_log_probs`, such as `weights`.
         """
         self._build_for(hidden)
-        own = self._search_arguments(exclude) | {"ignore_class": self.ignore_class}
+        own = self._search_arguments(exclude, ignore_class=self.ignore_class)
         return token_log_probs(labels, hidden, **own | options)
 
     @without_autograph
@@ -115,8 +115,8 @@ class HeadMethods:
             raise ValueError("`decode` needs a built layer. Received: one that was never called.")
         return decode(step, start_ids, state, **self._search_arguments(exclude) | options)
 
-    def _search_arguments(self, exclude: RaggedLike | None) -> dict[str, Any]:
-        return {
+    def _search_arguments(self, exclude: RaggedLike | None, **further: object) -> dict[str, Any]:
+        return further | {
             "embeddings": self._embeddings(),
             "bias": self.bias,
             "similarity": self.similarity,

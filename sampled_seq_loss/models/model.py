@@ -275,7 +275,7 @@ class SequenceModel(BuildHook, Serving):
         self._untracked.id_order.judge()
         return history
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> float | list[float] | dict[str, float]:
+    def evaluate(self, *args: Any, **kwargs: Any) -> Nested:
         """The exact loss and the metrics. The arguments are Keras's."""
         with self._keeping_rows():
             return super().evaluate(*args, **kwargs)

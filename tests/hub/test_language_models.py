@@ -101,3 +101,17 @@ def test_a_model_in_bfloat16():
     assert before == pytest.approx(float(own_loss(model, CAUSAL)), 0.02)
     trainer.fit(CAUSAL, Y, epochs=4, verbose=0)
     assert own_loss(model, CAUSAL) < before - 0.2
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "gemma with lora"])
+def test_a_model_gains_special_tokens(name):
+    model = make(MODELS[name][0])
+    trainer = ssl.from_model(model, 8, ignore_class=0)
+    trainer.compile(ssl.RowAdam(0.02), run_eagerly=True)
+    trainer.train_on_batch(CAUSAL, Y)
+    bigger = ssl.resize_vocabulary(trainer, V + 2)
+    assert_all_close([bigger.to_model()(CAUSAL)[..., :V]], [model(CAUSAL)], 1e-5)
+    assert len(bigger.trainable_weights) == len(trainer.trainable_weights)
+    x, y = CAUSAL | {"token_ids": (V + 1) * REAL}, V * REAL
+    losses = bigger.fit(x, y, epochs=4, verbose=0).history["loss"]
+    assert losses[-1] < losses[0]

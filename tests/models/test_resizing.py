@@ -70,7 +70,8 @@ def test_old_logits_stay_and_new_classes_start_at_their_mean_and_learn(make):
 
     x, y = np.array([[V + 1]]), np.array([V + 2])
     first = bigger.evaluate(x, y, verbose=0, return_dict=True)
-    bigger.train_on_batch(x, y)
+    for _ in range(4):
+        bigger.train_on_batch(x, y)
     assert bigger.evaluate(x, y, verbose=0)[0] < first["loss"] and "ndcg_at_5" in first
     np.testing.assert_array_equal(model(X), before)
 

@@ -29,11 +29,20 @@ def copy_with_size(model: SequenceModel, size: int) -> SequenceModel:
             )
     copy = keras.saving.deserialize_keras_object(config, objects, safe_mode=False)
     for one, other in zip(layers, layers_of(copy), strict=False):
-        if hasattr(one, "save_assets") and type(one) is type(other):  # Such as a vocabulary.
-            with tempfile.TemporaryDirectory() as folder:
-                one.save_assets(folder)
-                other.load_assets(folder)
+        if type(one) is type(other):
+            _copy_what_configs_lack(one, other)
     return copy
+
+
+def _copy_what_configs_lack(one: keras.Layer, other: keras.Layer) -> None:
+    """A vocabulary; and the freezing and LoRA of a layer that its parent has made anew."""
+    if hasattr(one, "save_assets"):
+        with tempfile.TemporaryDirectory() as folder:
+            one.save_assets(folder)
+            other.load_assets(folder)
+    other.trainable = one.trainable
+    if getattr(one, "lora_enabled", False) and not other.lora_enabled:
+        other.enable_lora(one.lora_rank, one.lora_alpha)
 
 
 def by_name(parts: Iterable[object]) -> dict[str, object]:

@@ -34,7 +34,7 @@ def transfer_weights(old: SequenceModel, new: SequenceModel, keeps_frozen: bool)
     With `keeps_frozen`, a table that does not train keeps its new rows, such as items' features.
     """
     first, usual, head = old.head.vocab_size, _usual_classes(old), new.head
-    own = [head.bias, head.embeddings if head.tower is None else None]
+    tables = [head.embeddings] if head.tower is None else head.tower.trainable_weights
     for one, other, axis in zip(old.weights, new.weights, _grown_axes(old, new), strict=True):
         other.trainable, values = one.trainable, one.numpy()
         if axis is None:
@@ -42,9 +42,9 @@ def transfer_weights(old: SequenceModel, new: SequenceModel, keeps_frozen: bool)
             continue
         rows, grown = np.moveaxis(values, axis, 0), np.moveaxis(other.numpy(), axis, 0)
         grown[:first] = rows
-        if other is own[1] and head.similarity == "cosine":
+        if head.similarity == "cosine" and rows.ndim == 2 and any(other is x for x in tables):
             grown[first:] = _typical_directions(rows, usual, len(grown) - first)
-        elif other.trainable or any(other is x for x in own):
+        elif other.trainable or any(other is x for x in (*tables, head.bias)):
             grown[first:] = _mean(rows, usual)
         elif not keeps_frozen:  # Whole numbers are ids, of attributes perhaps, and have no mean.
             grown[first:] = 0 if np.array_equal(rows, rows // 1) else _mean(rows, usual)
