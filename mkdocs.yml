@@ -58,6 +58,9 @@ nav:
           - guides/prepare-a-batch.md
           - guides/run-the-examples.md
           - guides/translate-text.md
+      - Recommend:
+          - guides/recommend-next-items.md
+          - guides/run-the-recommender.md
       - Train a good model:
           - guides/choose-a-loss.md
           - guides/choose-a-sampler.md

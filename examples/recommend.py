@@ -49,9 +49,9 @@ HIDDEN_SIZE = flags.DEFINE_integer("hidden_size", 64, "The model's width.", 2, 8
 BLOCKS = flags.DEFINE_integer("blocks", 2, "Its depth.", 0, 48)
 WINDOW = flags.DEFINE_integer("window", 50, "The latest items that it reads.", 1, 8192)
 DROPOUT = flags.DEFINE_float("dropout", None, "By default 0.2, or 0.5 if events are few.", 0, 0.99)
-LEARNING_RATE = flags.DEFINE_float("learning_rate", 4e-3, "It falls to 0 over the epochs.", 0, 1)
+LEARNING_RATE = flags.DEFINE_float("learning_rate", 2e-3, "It falls to 0 over the epochs.", 0, 1)
 MAX_TOKENS = flags.DEFINE_integer("max_tokens", 2048, "The most events in a batch.", 1, 2**24)
-EPOCHS = flags.DEFINE_integer("epochs", 20, "The most passes over the events.", 1, 100_000)
+EPOCHS = flags.DEFINE_integer("epochs", 30, "The most passes over the events.", 1, 100_000)
 SEED = flags.DEFINE_integer("seed", 0, "Seeds weights, batches and negatives.", 0, 2**31 - 1)
 
 for flag in (HELD_OUT, DROPOUT, LEARNING_RATE):
@@ -113,9 +113,11 @@ def show_scores(model: SequenceModel, counts: Ids, splits: Splits, repeats: bool
     print(f"{'':24}{'history':8}{f'Recall@{k}':>12}{f'NDCG@{k}':>12}{'MRR':>12}")
     rows = [("SASRec, validation", model, splits.valid, repeats)]
     for left_in in (False, True):
-        rows += [("SASRec", model, test, left_in), ("Popularity", popular, test, left_in)]
+        ranker = model if left_in == repeats else fitting.judge(model, k, left_in)
+        rows.append(("SASRec", ranker, test, left_in))
+        rows.append(("Popularity", fitting.judge(popular, k, left_in), test, left_in))
     for name, ranker, cases, left_in in rows:
-        scores = "".join(f"{x:12.4f}" for x in fitting.score(ranker, cases, k, left_in))
+        scores = "".join(f"{x:12.4f}" for x in fitting.score(ranker, cases, k))
         print(f"{name:24}{'in' if left_in else 'out':8}{scores}")
 
 
@@ -160,7 +162,7 @@ def recommend(folder: pathlib.Path, histories: dict[str, Words]) -> None:
             f"Unknown items are left out: {np.sum(ids == 0):,}, such as {names[ids.argmin()]!r}."
         )
     rows = np.split(ids, np.cumsum([len(history) for history in histories.values()])[:-1])
-    places, batches = zip(*fitting.history_batches(rows), strict=True)
+    places, batches = zip(*fitting.padded_batches(rows), strict=True)
     server = model.recommender(min(K.value, len(catalogue)))
     best = server.predict((batch for batch in zip(batches)), steps=len(batches), verbose=0)
 

@@ -335,6 +335,37 @@ def check_evaluate_and_rank(page):
     assert_close(page.ndcg, np.mean(hits / np.log2(1 + ranks)))
     assert_close(page.mrr, np.mean(1 / ranks))
 
+    logits = page.head(page.hidden).numpy()
+    assert_close(page.head_log_probs, pick(log_softmax(logits), page.labels) * real)
+    for row, seen in enumerate(page.seen.to_list()):
+        logits[row, :, seen] = -np.inf
+    np.testing.assert_array_equal(page.best.indices, np.argsort(-logits[:, 0])[:, :10])
+    ranks = 1 + np.sum(logits > pick(logits, page.labels)[..., None], -1)
+    np.testing.assert_array_equal(page.head_ranks, np.where(real, ranks, np.inf))
+
+
+@checks("docs/guides/recommend-next-items.md")
+def check_recommend_next_items(page):
+    logits = page.model(page.histories).numpy()[:, -1]
+    np.put_along_axis(logits, page.histories, -np.inf, 1)
+    ranks = 1 + np.sum(logits > pick(logits, page.test_items)[:, None], 1)
+    assert_close(page.scores["mrr"], np.mean(1 / ranks))
+    assert page.scores["recall_at_10"] > 0.9
+    assert 20 in page.best_ids[0] and 241 in page.best_ids[1] and 19 not in page.best_ids[0]
+
+    exact = np.argsort(-logits)[:, :10]
+    shared = [len({*one} & {*other}) for one, other in zip(page.approximate, exact, strict=True)]
+    assert np.mean(shared) > 8
+    page.index.nprobe = 8  # All of its lists, so the search is exact.
+    queries = page.with_column(page.states, np.ones(len(page.states)))
+    scores, ids = page.index.search(queries, 5)
+    assert_close(scores, np.take_along_axis(page.head(page.states).numpy(), ids, 1))
+
+    assert page.bigger.optimizer.iterations == page.model.optimizer.iterations + 1
+    # Each new item is ranked highest after a history of its own brand.
+    new_logits = page.with_new_items(np.array([[72, 73, 74], [312, 313, 314]]))[:, -1, -2:]
+    assert np.argmax(new_logits, 1).tolist() == [0, 1]
+
 
 @checks("docs/guides/generate-sequences.md")
 def check_generate_sequences(page):

@@ -54,7 +54,7 @@ def scrambled_model(path):
 @pytest.mark.parametrize("release", RELEASES, ids=name_of)
 def test_every_class_that_a_release_could_save_has_a_file(release):
     classes = set(json.loads((release / "interface.json").read_text())["saved classes"])
-    configs = [models.config_in(path) for path in release.glob("*.keras")]
+    configs = [models.config_in(path) for path in release.rglob("*.keras")]
     assert classes - {value for _, value in models.settings(configs)} == set()
     assert classes - set(models.registered_classes()) == set()
 
@@ -99,6 +99,18 @@ def test_a_released_checkpoint_restores_a_loop_of_your_own(path):
     loop.checkpoint.read(str(path / "checkpoint")).assert_consumed()
     assert_arrays(loop.contents(), path / "contents.npz")
     assert_figures(loop.go_on(), path / "figures.json")
+
+
+@each("recommender")
+def test_a_released_recommender_serves_the_same(path):
+    loaded = keras.saving.load_model(path / "recommender.keras")
+    assert_figures(models.served(loaded), path / "figures.json")
+
+
+@each("trained/*")
+def test_an_example_uses_the_model_that_a_release_trained(path, tmp_path):
+    expected = json.loads((path / "output.json").read_text())
+    assert programs.use(path.name, tmp_path, path / "model") == expected
 
 
 @each("examples/translate")

@@ -82,11 +82,10 @@ def train(model: SequenceModel, splits: Splits, settings: Settings) -> None:
     """Leaves `model` with the weights of the epoch that validated best."""
     batches, steps = _training_batches(splits.train, settings)
     rate = keras.optimizers.schedules.CosineDecay(settings.learning_rate, steps * settings.epochs)
-    ndcg = sampled_seq_loss.NDCG(settings.k)
     # The batches have many lengths, and XLA would compile each.
-    model.compile(sampled_seq_loss.RowAdam(rate), metrics=[ndcg], jit_compile=False)
+    model.compile(sampled_seq_loss.RowAdam(rate), metrics=_metrics(settings.k), jit_compile=False)
     model.optimizer.build(model.trainable_variables)  # Inside the step, that would trace it twice.
-    watched, start = f"val_{ndcg.name}", time.perf_counter()
+    watched, start = f"val_ndcg_at_{settings.k}", time.perf_counter()
 
     def report(epoch: int, logs: dict[str, float]) -> None:
         if not math.isfinite(logs["val_loss"]):
@@ -98,7 +97,7 @@ def train(model: SequenceModel, splits: Splits, settings: Settings) -> None:
         )
 
     model.fit(
-        batches.repeat(),
+        batches,
         steps_per_epoch=steps,
         epochs=settings.epochs,
         validation_data=_evaluation_batches(splits.valid.sample(_VALIDATION_CASES)),
@@ -111,58 +110,67 @@ def train(model: SequenceModel, splits: Splits, settings: Settings) -> None:
     )
 
 
-def score(model: SequenceModel, cases: Cases, k: int, repeats: bool) -> list[float]:
+def judge(model: SequenceModel, k: int, repeats: bool) -> SequenceModel:
+    """The same weights, compiled for `score`, with the history left in or out."""
+    ranking = _ranking(model.body, model.head, repeats)
+    ranking.compile(metrics=_metrics(k), jit_compile=False)
+    return ranking
+
+
+def score(model: SequenceModel, cases: Cases, k: int) -> list[float]:
     """Recall, NDCG and MRR over all items. The cases that the model cannot know are misses."""
-    judge = _ranking(model.body, model.head, repeats)
-    metrics = [
-        sampled_seq_loss.RecallAtK(k),
-        sampled_seq_loss.NDCG(k),
-        sampled_seq_loss.MeanReciprocalRank(),
-    ]
-    judge.compile(metrics=metrics, run_eagerly=True)  # One pass would not repay the tracing.
-    found = judge.evaluate(_evaluation_batches(cases), verbose=0, return_dict=True)
-    return [found[metric.name] * len(cases.labels) / cases.total for metric in metrics]
+    found = model.evaluate(_evaluation_batches(cases), verbose=0, return_dict=True)
+    return [found[metric.name] * len(cases.labels) / cases.total for metric in _metrics(k)]
 
 
-def history_batches(histories: Sequence[Ids]) -> Iterator[tuple[np.ndarray, Ids]]:
-    """Padded batches of histories of similar lengths, each after its rows' places in the list."""
-    order = np.argsort([-len(history) for history in histories], kind="stable")
+def padded_batches(
+    rows: Sequence[Ids], max_ids: int = _EVALUATION_IDS, max_rows: int = _EVALUATION_ROWS
+) -> Iterator[tuple[np.ndarray, Ids]]:
+    """Batches of rows of similar lengths, each after its rows' places in the list."""
+    order = np.argsort([-len(row) for row in rows], kind="stable")
     while len(order):
-        longest = max(len(histories[order[0]]), 1)
-        rows, order = np.split(order, [np.clip(_EVALUATION_IDS // longest, 1, _EVALUATION_ROWS)])
-        yield rows, keras.utils.pad_sequences([histories[i] for i in rows], longest, padding="post")
+        longest = max(len(rows[order[0]]), 1)
+        places, order = np.split(order, [np.clip(max_ids // longest, 1, max_rows)])
+        yield places, keras.utils.pad_sequences([rows[i] for i in places], longest, padding="post")
 
 
 def _ranking(body: keras.Model, head: SampledSoftmax, repeats: bool) -> SequenceModel:
     return SequenceModel(body, head, seen=None if repeats else keras.layers.Identity())
 
 
+def _metrics(k: int) -> list[keras.Metric]:
+    return [
+        sampled_seq_loss.RecallAtK(k),
+        sampled_seq_loss.NDCG(k),
+        sampled_seq_loss.MeanReciprocalRank(),
+    ]
+
+
 def _evaluation_batches(cases: Cases) -> tf.data.Dataset:
     labels = np.array(cases.labels, np.int32)
-    batches = [(ids, labels[rows]) for rows, ids in history_batches(cases.histories)]
+    batches = [(ids, labels[rows]) for rows, ids in padded_batches(cases.histories)]
     signature = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)
     dataset = tf.data.Dataset.from_generator(lambda: batches, output_signature=signature)
     return dataset.apply(tf.data.experimental.assert_cardinality(len(batches)))
 
 
 def _training_batches(rows: list[Ids], settings: Settings) -> tuple[tf.data.Dataset, int]:
-    """Each event but a user's first is a label once an epoch. Also gives an epoch's steps."""
-    window = settings.window
+    """Endless epochs, in which each event but a user's first is a label once; and their steps.
+
+    On rows as short as these, NumPy is several times faster than `batch_by_tokens`.
+    """
+    window, rng = settings.window, np.random.default_rng(settings.seed)
     pieces = [
         row[max(end - window - 1, 0) : end] for row in rows for end in range(len(row), 1, -window)
     ]
-    lengths = [len(piece) for piece in pieces]
     # A small file needs small batches, to have enough steps.
-    max_tokens = min(
-        settings.max_tokens, max(sum(lengths) // _LEAST_STEPS_PER_EPOCH, _LEAST_TOKENS)
-    )
-    examples = (
-        tf.data.Dataset.from_tensor_slices(
-            tf.RaggedTensor.from_row_lengths(np.concatenate(pieces), lengths)
-        )
-        .shuffle(len(pieces), settings.seed)
-        .map(lambda ids: (ids[:-1], ids[1:]))
-    )
-    batches = sampled_seq_loss.batch_by_tokens(examples, max(max_tokens, window), max_length=window)
-    steps = int(batches.reduce(0, lambda count, _: count + 1))
-    return batches, steps
+    enough = max(sum(map(len, pieces)) // _LEAST_STEPS_PER_EPOCH, _LEAST_TOKENS)
+    size = min(settings.max_tokens, enough)
+
+    def epoch() -> list[tuple[Ids, Ids]]:
+        shuffled = [pieces[i] for i in rng.permutation(len(pieces))]
+        batches = [ids for _, ids in padded_batches(shuffled, size, size)]
+        return [(batches[i][:, :-1], batches[i][:, 1:]) for i in rng.permutation(len(batches))]
+
+    steps, signature = len(epoch()), (tf.TensorSpec([None, None], tf.int32),) * 2
+    return tf.data.Dataset.from_generator(epoch, output_signature=signature).repeat(), steps

@@ -29,6 +29,8 @@ def read(path: str, user_first: bool | None = None, skip_lines: int | None = Non
     ]
     if skip_lines is None:
         lines = _without_title(path, lines)
+    if not lines:
+        raise InputError(f"{path} has no items.")
     rows = [items for _, items in lines]
     if user_first is None:
         _refuse_events(path, lines)
@@ -92,7 +94,7 @@ def _refuse_events(path: str, lines: Lines) -> None:
     rows = [
         " ".join(items).replace("::", " ").replace("|", " ").split() for _, items in lines[:1000]
     ]
-    if not rows or len({len(row) for row in rows}) > 1 or len(rows[0]) < 3:
+    if len({len(row) for row in rows}) > 1 or len(rows[0]) < 3:
         return
     timed = [all(map(_TIME.fullmatch, column)) for column in zip(*rows, strict=True)]
     if any(timed) and not all(timed):

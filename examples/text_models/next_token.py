@@ -50,12 +50,10 @@ def generate(
     state = tf.zeros([len(last), recur.units])
     for ids in earlier:
         _, state = step(ids, state)
-    return sampled_seq_loss.decode(
+    return head.decode(
         step,
         last,
         state,
-        head.embeddings,
-        head.bias,
         max_length=max_length,
         exclude=exclude,
         end_id=end_id,

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -57,6 +57,9 @@ from sampled_seq_loss.optimizers.preparing import merge_for
 from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.projection.targets import Penalties
 from sampled_seq_loss.search.standing import Standing, losses_and_standing
+
+# What Keras gives for the loss and the metrics depends on their number, and on `return_dict`.
+Results: TypeAlias = Any
 
 _UNEXPLAINED = "The batch is invalid. To see why, compile the model with jit_compile=False."
 
@@ -275,14 +278,12 @@ class SequenceModel(BuildHook, Serving):
         self._untracked.id_order.judge()
         return history
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Nested:
+    def evaluate(self, *args: Any, **kwargs: Any) -> Results:
         """The exact loss and the metrics. The arguments are Keras's."""
         with self._keeping_rows():
             return super().evaluate(*args, **kwargs)
 
-    def train_on_batch(
-        self, *args: Any, class_weight: None = None, **kwargs: Any
-    ) -> float | list[float] | dict[str, float]:
+    def train_on_batch(self, *args: Any, class_weight: None = None, **kwargs: Any) -> Results:
         """Makes one update. The arguments are Keras's, without `class_weight`."""
         _check_no_class_weight(class_weight)
         return super().train_on_batch(*args, **kwargs)

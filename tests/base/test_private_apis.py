@@ -79,7 +79,9 @@ def hooks_of(mixin):
     return [name for name in vars(mixin) if not name.startswith("__")]
 
 
-@pytest.mark.parametrize("name", hooks_of(private_apis.ModelHooks))
+@pytest.mark.parametrize(
+    "name", hooks_of(private_apis.SignatureHook) + hooks_of(private_apis.BuildHook)
+)
 def test_keras_still_has_the_hooks_that_the_model_replaces(name):
     assert hasattr(keras.Model, name)
 
@@ -112,6 +114,34 @@ def test_variable_index_and_weight_decay():
     optimizer.build(variables)
     assert [private_apis.variable_index(optimizer, x) for x in variables] == [0, 1]
     assert [private_apis.has_weight_decay(optimizer, x) for x in variables] == [True, False]
+
+
+def test_learning_rate_of_gives_the_schedule_itself():
+    schedule = keras.optimizers.schedules.CosineDecay(0.1, 10)
+    assert private_apis.learning_rate_of(keras.optimizers.SGD(schedule)) is schedule
+
+
+@pytest.mark.parametrize("use_ema", [False, True])
+def test_moving_averages(use_ema):
+    variable, optimizer = keras.Variable([1.0]), keras.optimizers.SGD(0.5, use_ema=use_ema)
+    optimizer.apply([tf.ones([1])], [variable])
+    found = [(x is variable, mean.numpy()) for x, mean in private_apis.moving_averages(optimizer)]
+    assert found == [(True, 0.5)] * use_ema
+
+
+@pytest.mark.parametrize(
+    "mark, best", [(private_apis.higher_is_better, 2), (private_apis.lower_is_better, 1)]
+)
+def test_callbacks_know_which_way_a_marked_metric_improves(mark, best):
+    metric, stopping = keras.metrics.Mean("mine"), keras.callbacks.EarlyStopping("mine", patience=5)
+    mark(metric)
+    model = keras.Sequential([keras.Input([1]), keras.layers.Identity()])
+    model.compile(loss="mse", metrics=[metric])
+    model.compute_metrics(None, tf.ones([1, 1]), tf.ones([1, 1]))
+    stopping.set_model(model)
+    for epoch in 1, 2:
+        stopping.on_epoch_end(epoch, {"mine": epoch})
+    assert stopping.best == best
 
 
 def test_function_of_a_metric_has_its_options():

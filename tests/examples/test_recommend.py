@@ -85,6 +85,6 @@ def test_an_item_without_events_has_the_vector_of_its_attributes():
 def test_a_case_that_the_model_cannot_know_is_a_miss():
     cases = Cases([np.array([1]), np.array([3, 2])], [3, 4], unknown=2)
     popular = fitting.popularity_model(np.array([0, 9, 7, 5, 1]))
-    assert fitting.score(popular, cases, 2, repeats=False) == pytest.approx(
+    assert fitting.score(fitting.judge(popular, 2, repeats=False), cases, 2) == pytest.approx(
         [0.5, 0.5 / np.log2(3), 0.25]
     )

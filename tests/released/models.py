@@ -82,7 +82,62 @@ def sequence_loss():
     return model
 
 
-MODELS = {make.__name__: make for make in (in_batch, learned, log_uniform, uniform, sequence_loss)}
+def converted():
+    keras.utils.set_random_seed(0)
+    layers = keras.layers.Embedding(V, H, mask_zero=True), keras.layers.Dense(V, "softmax")
+    plain = keras.Sequential([keras.Input([None], dtype="int32"), *layers])
+    trainer = ssl.from_model(plain, 6, ignore_class=0, z_loss=0.01, seed=7)
+    trainer.compile(ssl.RowAdam(0.1), metrics=["accuracy"])
+    return trainer
+
+
+def towered():
+    """The tower shares a part of itself with the body."""
+    body = make_model().body
+    tower = keras.Sequential(
+        [keras.Input([], dtype="int32"), body.layers[0], keras.layers.Dense(H)]
+    )
+    head = ssl.SampledSoftmax(V, 6, sampler=ssl.UniformSampler(), tower=tower, soft_cap=3.0, seed=7)
+    first_item = keras.Sequential(
+        [
+            keras.Input([None], dtype="int32"),
+            keras.layers.Reshape([-1, 1]),
+            keras.layers.Cropping1D((0, 4)),
+            keras.layers.Flatten(),
+        ]
+    )
+    model = ssl.SequenceModel(body, head, seen=first_item)
+    metrics = [ssl.RecallAtK(5, ignore_class=17), ssl.NDCG(7), ssl.MeanReciprocalRank(9)]
+    model.compile(ssl.RowAdam(0.1), metrics=metrics)
+    return model
+
+
+def constrained():
+    """The head's constraint is that of a kernel."""
+    body, dense = (
+        make_model().body,
+        keras.layers.Dense(V, kernel_constraint=keras.constraints.MaxNorm(0.5)),
+    )
+    dense.build([None, H])
+    head = ssl.SampledSoftmax.from_dense(dense, num_sampled=6, sampler=ssl.UniformSampler(), seed=7)
+    model = ssl.SequenceModel(body, head)
+    model.compile(keras.optimizers.SGD(0.1))
+    return model
+
+
+MODELS = {
+    make.__name__: make
+    for make in (
+        in_batch,
+        learned,
+        log_uniform,
+        uniform,
+        sequence_loss,
+        converted,
+        towered,
+        constrained,
+    )
+}
 # Saved as weights and as checkpoints too. They have every kind of variable between them.
 WITH_WEIGHTS = ("in_batch", "learned", "log_uniform")
 
@@ -110,12 +165,16 @@ def draw(sampler):
 def go_on(model):
     """What the model draws, and its losses as it trains on. They depend on all of its state."""
     head = model.head if isinstance(model, ssl.SequenceModel) else model.layers[-1]
-    figures = draw(head.sampler)
+    figures = {} if isinstance(head.sampler, ssl.GuidedSampler) else draw(head.sampler)
     if isinstance(head.bias_initializer, ssl.UnigramBias):
         figures["first bias"] = head.bias_initializer([V]).numpy().tolist()
     history = model.fit(X, Y, epochs=2, shuffle=False, verbose=0).history
     figures["training losses"] = history["loss"]
     return figures | model.evaluate(X, Y, verbose=0, return_dict=True)
+
+
+def served(recommender):
+    return {name: values.numpy().tolist() for name, values in recommender(X).items()}
 
 
 class Loop:

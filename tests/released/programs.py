@@ -1,5 +1,6 @@
 """The example programs, run as a user runs them, for their checkpoints and their flags."""
 
+import json
 import pathlib
 import re
 import shutil
@@ -8,7 +9,7 @@ import sys
 from xml.etree import ElementTree
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
-PROGRAMS = ("distributed", "language_model", "playlist", "translate")
+PROGRAMS = ("distributed", "language_model", "playlist", "recommend", "translate")
 
 # For each program that saves: a name for its training file, and the text.
 PAIRS = [("one", "eins"), ("two, three", "zwei, drei"), ("five", "fünf"), ("Four!", "Vier!")]
@@ -19,6 +20,22 @@ TEXTS = {
 }
 SMALL = ["--hidden_size=4", "--batch_size=4", "--num_sampled=5", "--learning_rate=0.05"]
 SAVED_STEP, RESUMED_STEP = 3, 4
+# The programs that use a saved model alone: their text, their folder's flag, and their other flags
+# for training and for use.
+USES = {
+    "recommend": (
+        "playlist",
+        "--model_dir",
+        ["--epochs=2", "--blocks=1", "--window=2", "--attributes=attributes.json"],
+        ["--history=3,4", "--k=3"],
+    ),
+    "translate": (
+        "translate",
+        "--checkpoint_dir",
+        ["--epochs=40", "--max_tokens=96", "--learning_rate=0.02", "--vocab_size=60"],
+        ["--input=pairs.tsv"],
+    ),
+}
 
 
 def run(program, *flags, folder=None):
@@ -37,6 +54,26 @@ def train(program, folder, steps, checkpoint=None):
     result = run(program, f"--train={name}", f"--steps={steps}", *SMALL, folder=folder)
     assert result.returncode == 0, result.stderr
     return path, result.stdout
+
+
+def train_for_use(program, folder, model_folder):
+    texts, flag, flags, _ = USES[program]
+    name, text = TEXTS[texts]
+    (folder / name).write_text(text, "utf-8")
+    (folder / "attributes.json").write_text(json.dumps({i: [i % 3] for i in range(13)}))
+    flags = [f"--train={name}", f"{flag}={model_folder}", "--hidden_size=8", *flags]
+    result = run(program, *flags, folder=folder)
+    assert result.returncode == 0, result.stderr
+
+
+def use(program, folder, model_folder):
+    """The lines that the saved model gives, with their numbers cut to two decimals."""
+    texts, flag, _, flags = USES[program]
+    name, text = TEXTS[texts]
+    (folder / name).write_text(re.sub("\t.*", "", text), "utf-8")
+    result = run(program, f"{flag}={model_folder}", *flags, folder=folder)
+    assert result.returncode == 0, result.stderr
+    return re.sub(r"(\.\d\d)\d+", r"\1", result.stdout).splitlines()
 
 
 def perplexity_in(output):

@@ -36,6 +36,19 @@ def write_models(folder):
         write_json(folder / f"{name}.json", models.go_on(model))
 
 
+def write_recommender(folder):
+    recommender = models.towered().recommender(3)
+    recommender.save(folder / "recommender.keras")
+    write_json(folder / "figures.json", models.served(recommender))
+
+
+def write_trained(folder, name):
+    with tempfile.TemporaryDirectory() as work:
+        programs.train_for_use(name, pathlib.Path(work), folder / "model")
+        shutil.rmtree(folder / "model/served", ignore_errors=True)  # That is TensorFlow's format.
+        write_json(folder / "output.json", programs.use(name, pathlib.Path(work), folder / "model"))
+
+
 def write_loop(folder):
     loop = models.Loop()
     for _ in range(2):
@@ -82,6 +95,9 @@ def main():
         write_loop(new_folder(folder / "loop"))
         for program in programs.TEXTS:
             write_example(new_folder(folder / "examples" / program), program)
+        write_recommender(new_folder(folder / "recommender"))
+        for used in programs.USES:
+            write_trained(new_folder(folder / "trained" / used), used)
         write_interface(folder)
         shutil.copytree(folder, target)
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -16,13 +16,11 @@ from sampled_seq_loss.models.conversion.synchronizing import Synchronizer
 from sampled_seq_loss.models.conversion.trunk import Trunk
 from sampled_seq_loss.models.evaluation import MetricLike, TokenMetrics
 from sampled_seq_loss.models.metric_inputs import MetricInputs
-from sampled_seq_loss.models.model import SequenceModel
+from sampled_seq_loss.models.model import Results, SequenceModel
 from sampled_seq_loss.models.model_inputs import Specs, declared_inputs, serving_signature
 from sampled_seq_loss.optimizers.decay import exclude_positions, undecayed_positions
 from sampled_seq_loss.sampling.guided import GuidedSampler
 from sampled_seq_loss.sampling.request import Sampler
-
-Results: TypeAlias = float | list[float] | dict[str, float]
 
 # The head's arguments that leave its logits alone.
 _HEAD_OPTIONS = (
