@@ -113,7 +113,8 @@ def train(model: SequenceModel, splits: Splits, settings: Settings) -> None:
 def judge(model: SequenceModel, k: int, repeats: bool) -> SequenceModel:
     """The same weights, compiled for `score`, with the history left in or out."""
     ranking = _ranking(model.body, model.head, repeats)
-    ranking.compile(metrics=_metrics(k), jit_compile=False)
+    # TensorFlow takes five traced models in one program for a mistake, and warns.
+    ranking.compile(metrics=_metrics(k), run_eagerly=True, jit_compile=False)
     return ranking
 
 

@@ -133,7 +133,8 @@ def test_moving_averages(use_ema):
     "mark, best", [(private_apis.higher_is_better, 2), (private_apis.lower_is_better, 1)]
 )
 def test_callbacks_know_which_way_a_marked_metric_improves(mark, best):
-    metric, stopping = keras.metrics.Mean("mine"), keras.callbacks.EarlyStopping("mine", patience=5)
+    metric = keras.metrics.MeanMetricWrapper(lambda _, predicted: predicted, name="mine")
+    stopping = keras.callbacks.EarlyStopping("mine", patience=5)
     mark(metric)
     model = keras.Sequential([keras.Input([1]), keras.layers.Identity()])
     model.compile(loss="mse", metrics=[metric])
