@@ -68,7 +68,7 @@ def test_old_logits_stay_and_new_classes_start_at_their_mean_and_learn(make):
     np.testing.assert_allclose(after[..., -1], before[..., usual].mean(-1), atol=1e-5)
     assert bigger.to_model()(X).shape[-1] == BIGGER and bigger.optimizer.iterations == 1
 
-    x, y = np.array([[V + 1]]), np.array([V + 2])
+    x, y = np.array([[V + 1], [1]]), np.array([V + 2, 2])  # Two, for in-batch negatives.
     first = bigger.evaluate(x, y, verbose=0, return_dict=True)
     for _ in range(4):
         bigger.train_on_batch(x, y)
