@@ -153,6 +153,8 @@ def read_histories() -> dict[str, Words]:
 def recommend(folder: pathlib.Path, histories: dict[str, Words]) -> None:
     """Writes CSV rows of a user, a rank, an item and its score."""
     model, catalogue = model_folder.load(folder)
+    if REPEATS.value is not None:
+        model = fitting.ranker(model.body, model.head, REPEATS.value)
     names = [name for history in histories.values() for name in history]
     ids = catalogue.ids_of(names)
     if not ids.any():

@@ -36,13 +36,18 @@ def read(path: str, columns: Columns, time_format: str | None = None) -> pd.Data
     if table.empty:
         raise InputError(f"{path} has no events below its header.")
     events = pd.DataFrame({role: table.iloc[:, place] for role, place in places.items()})
-    for role in places:
-        if role != "time":
+    if "date" in events and not times.are_times_of_day(events["time"]):
+        del events["date"]
+    for role in events:
+        if role in ("user", "item"):
             events[role] = tables.as_text(events[role])
         if (missing := events[role].isna() | events[role].isin([""])).any():
             raise InputError(f"{tables.place_of(path, events[role], missing)[0]}: no {role}.")
-    if "time" in places:
+    if "date" in events:
+        events["time"] = times.join(path, events.pop("date"), events["time"], time_format)
+    elif "time" in events:
         events["time"] = times.read_times(path, events["time"], time_format)
+    if "time" in events:
         events = events.sort_values("time", kind="stable")
     return events.reset_index(drop=True)
 
@@ -107,4 +112,7 @@ def _find_columns(path: str, names: list[str], columns: Columns) -> dict[str, in
                 f"{'nothing' if given is None else repr(given)}.{advice}"
             )
         places[role] = place
+    date = find_column(names, "date", "date")
+    if "time" in places and date is not None and date not in places.values():
+        places["date"] = date  # The time may be only that of the day.
     return places

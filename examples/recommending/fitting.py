@@ -65,7 +65,7 @@ def make_model(counts: Ids, attributes: Ids | None, settings: Settings) -> Seque
         **{"tie_to" if attributes is None else "tower": items},
     )
     body = sasrec.make_body(items, settings.window, settings.blocks, settings.dropout)
-    return _ranking(body, head, settings.repeats)
+    return ranker(body, head, settings.repeats)
 
 
 def popularity_model(counts: Ids) -> SequenceModel:
@@ -112,7 +112,7 @@ def train(model: SequenceModel, splits: Splits, settings: Settings) -> None:
 
 def judge(model: SequenceModel, k: int, repeats: bool) -> SequenceModel:
     """The same weights, compiled for `score`, with the history left in or out."""
-    ranking = _ranking(model.body, model.head, repeats)
+    ranking = ranker(model.body, model.head, repeats)
     # TensorFlow takes five traced models in one program for a mistake, and warns.
     ranking.compile(metrics=_metrics(k), run_eagerly=True, jit_compile=False)
     return ranking
@@ -135,7 +135,8 @@ def padded_batches(
         yield places, keras.utils.pad_sequences([rows[i] for i in places], longest, padding="post")
 
 
-def _ranking(body: keras.Model, head: SampledSoftmax, repeats: bool) -> SequenceModel:
+def ranker(body: keras.Model, head: SampledSoftmax, repeats: bool) -> SequenceModel:
+    """With `repeats`, it may rank the items of a history too."""
     return SequenceModel(body, head, seen=None if repeats else keras.layers.Identity())
 
 

@@ -12,6 +12,7 @@ from text_data.errors import InputError
 from text_data.vocabulary import PAD
 
 TRAIN, VALID, TEST = range(3)
+_IF_EVENTS = " If each line is an event, see --user_column, --item_column and --time_column."
 
 
 def by_last_items(events: pd.DataFrame) -> Ids:
@@ -26,7 +27,12 @@ def by_time(events: pd.DataFrame, share: float) -> Ids:
     if "time" not in events:
         raise InputError("--split=time needs an events file with a time column.")
     times = events["time"]
-    starts = (times.iloc[min(int(len(times) * (1 - n * share)), len(times) - 1)] for n in (2, 1))
+    starts = [times.iloc[min(int(len(times) * (1 - n * share)), len(times) - 1)] for n in (2, 1)]
+    if not times.iloc[0] < starts[0] < starts[1]:
+        raise InputError(
+            f"--split=time needs three periods, but too many events share the time {starts[0]}. "
+            "Pass --split=last."
+        )
     return np.sum([(times >= start).to_numpy(bool) for start in starts], 0)
 
 
@@ -70,10 +76,12 @@ class Splits:
         )
         sizes = len(splits.train), len(splits.valid.labels), len(splits.test.labels)
         if not all(sizes):
+            advice = "" if "time" in events else _IF_EVENTS
             raise InputError(
                 "The split leaves too little: {:,} users with two training events, and {:,} "
                 "validation and {:,} test cases of known items. Pass more events, or see "
                 "--split.".format(*sizes)
+                + advice
             )
         return splits
 

@@ -10,6 +10,7 @@ from text_data.errors import InputError
 
 # How a spreadsheet shows a long number, such as 1.7E+09, having dropped most of its digits.
 _ROUNDED = r"\d([.,]\d{1,5})?E\+\d+"
+_TIME_OF_DAY = r"\d{1,6}|\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[AaPp][Mm])?"
 _ADVICE = "Say how the dates are written, as in --time_format='%d/%m/%Y %H:%M'."
 
 
@@ -32,6 +33,21 @@ def read_times(path: str, values: pd.Series, given_format: str | None) -> pd.Ser
         place, value = place_of(path, text, differs)
         raise InputError(f"{place}: {value!r} may start with the day or the month. {_ADVICE}")
     return _require_all(path, text, max(readings, key=pd.Series.count))
+
+
+def are_times_of_day(values: pd.Series) -> bool:
+    """Such as 14:18, 2:18:10 PM or 141810."""
+    return bool(as_text(values).str.fullmatch(_TIME_OF_DAY).mean() > 0.5)
+
+
+def join(path: str, dates: pd.Series, of_day: pd.Series, given_format: str | None) -> pd.Series:
+    """Numbers in the order of the dates, and within a date in that of the times of day."""
+    text = as_text(of_day)
+    if text.str.contains(":").any():
+        clock = _require_all(path, text, _as_dates("2000-01-01 " + text, "mixed"))
+    else:
+        clock = read_times(path, of_day, None)
+    return clock.groupby([read_times(path, dates, given_format), clock]).ngroup()
 
 
 def _possible_formats(first: str) -> list[str]:

@@ -12,6 +12,10 @@ from sampled_seq_loss.models.model_inputs import embeddings_of
 
 # Below this, a hidden size may well equal the number of classes.
 _LEAST_TELLING_SIZE = 256
+FIRST_STEP_ADVICE = (
+    "So each label is scored at the first step. If it is the item that follows the whole sequence, "
+    "pass `y` as [B], which belongs to each row's last real step."
+)
 
 
 def warn_of_double_projection(shape: Shape, head: SampledSoftmax) -> None:
@@ -30,8 +34,7 @@ def warn_of_first_step_only(y: DenseOrRagged, hidden: DenseOrRagged) -> None:
     if len(hidden.shape) == 3 and tuple(y.shape[1:]) in ((1,), (1, 1)) and hidden.shape[1] != 1:
         warnings.warn(
             f"`y` has one step, {y.shape}, and the body has a state for each step, {hidden.shape}. "
-            "So each label is scored at the first step. If it is the item that follows the whole "
-            "sequence, pass `y` as [B], which belongs to each row's last real step.",
+            + FIRST_STEP_ADVICE,
             stacklevel=2,
         )
 

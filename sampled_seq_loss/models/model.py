@@ -23,7 +23,7 @@ from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.losses.scoring import Inspected
 from sampled_seq_loss.models.bad_input import BadInputCheck
 from sampled_seq_loss.models.evaluation import MetricLike, TokenMetrics
-from sampled_seq_loss.models.findings import Logs, StepFunction
+from sampled_seq_loss.models.findings import Logs, StepFunction, StepWarning
 from sampled_seq_loss.models.head import SampledSoftmax
 from sampled_seq_loss.models.id_order import IdOrderCheck
 from sampled_seq_loss.models.mistakes import (
@@ -353,11 +353,11 @@ class SequenceModel(BuildHook, Serving):
         if force or self.test_function is None:
             super().make_test_function(True)
             state, function = self._untracked, self._on_kept_rows(self.test_function)
-            for check in (
+            checks: list[TokenMetrics | StepWarning] = [
                 state.metrics,
-                state.next_item.padded_last_step,
-                state.next_item.labels_seen,
-            ):
+                *state.next_item.of_evaluation,
+            ]
+            for check in checks:
                 function = check.warning(function, self.distribute_strategy)
             self.test_function = function
 
@@ -403,6 +403,8 @@ class SequenceModel(BuildHook, Serving):
         """The labels and the states for the loss, after the warnings about how they fit."""
         y = y if isinstance(y, tf.Tensor | tf.RaggedTensor) else as_tensor("y", y)
         rank, checks = y.shape.rank, self._untracked.next_item
+        if not is_ragged(y):
+            checks.inspect_next_items(y, hidden, weights, self.head)
         if rank == 1:
             checks.inspect_last_steps(x, hidden, self.head)
             return y, hidden
@@ -430,10 +432,10 @@ class SequenceModel(BuildHook, Serving):
     def recommender(self, k: int = 10) -> keras.Model:
         """A Keras model from the same inputs to the best `k` next items, for serving.
 
-        It ranks from each row's last real step, leaves out the `seen` ids, and gives
-        `{"ids", "scores"}`, each `[B, k]` and best first. Where the items run out, and for a row
-        of nothing but padding, the ids are -1. It shares this model's weights, and has `predict`,
-        `save` and `export`. The export needs only TensorFlow.
+        It ranks from each row's last real step, leaves out the `seen` ids and the padding, and
+        gives `{"ids", "scores"}`, each `[B, k]` and best first. Where the items run out, and for a
+        row of nothing but padding, the ids are -1. It shares this model's weights, and has
+        `predict`, `save` and `export`. The export needs only TensorFlow.
         """
         self._serving_signature()
         return Recommender(self, k)

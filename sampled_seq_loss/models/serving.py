@@ -26,7 +26,15 @@ class Serving(SignatureHook, keras.Model):
     def _serving_signature(self) -> list[Specs]:
         raise NotImplementedError
 
+    def _catch_up(self, quickly: bool = False) -> None:
+        """Takes over weights that were written elsewhere, before they are used."""
+
+    def predict_on_batch(self, x: Nested) -> Nested:
+        self._catch_up(quickly=True)
+        return super().predict_on_batch(x)
+
     def predict(self, *args: Any, **kwargs: Any) -> Nested:
+        self._catch_up()
         with self._keeping_rows():
             return super().predict(*args, **kwargs)
 
@@ -50,6 +58,7 @@ class Serving(SignatureHook, keras.Model):
     ) -> None:
         """Exports as Keras does. The default signature has the inputs' types, and any length."""
         signature = self._serving_signature() if input_signature is None else input_signature
+        self._catch_up()
         with self._reading_rows():
             return super().export(filepath, *args, input_signature=signature, **kwargs)
 

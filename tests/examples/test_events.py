@@ -50,6 +50,7 @@ FILES = {
     "ISO dates": (lines("{},{},2024-01-{:02}T10:00:00+01:00", "user,item,date\n"), ()),
     "day first": (lines("{},{},{:02}.01.2024 09:30", "user,item,date\n"), ()),
     "month first": (lines("{},{},1/{}/2024", "user,item,date\n"), ()),
+    "a date beside a whole time": (lines("{},{},{},1/1/2024", "user,item,time,date\n"), ()),
     "month names": (lines("{},{},{} Jan 2024", "user,item,date\n"), ()),
 }
 
@@ -57,6 +58,22 @@ FILES = {
 @pytest.mark.parametrize(("text", "columns"), FILES.values(), ids=FILES)
 def test_each_layout_gives_the_same_events(text, columns, tmp_path):
     assert read(tmp_path, text, columns) == ORDERED
+
+
+@pytest.mark.parametrize("clock", [("9:05", "14:18"), ("11:05 AM", "2:18 PM"), (90500, 141800)])
+def test_a_time_of_day_counts_within_its_date(clock, tmp_path):
+    rows = [
+        ("c", "2024-01-02", clock[1]),
+        ("b", "2024-01-02", clock[0]),
+        ("a", "2024-01-01", clock[1]),
+    ]
+    found = read(tmp_path, lines("u,{},{},{}", "user,item,Date,Time\n", rows))
+    assert [item for _, item in found] == ["a", "b", "c"]
+
+
+def test_equal_times_cannot_be_split_by_time():
+    with pytest.raises(InputError, match="too many events share the time 7"):
+        splitting.by_time(pd.DataFrame({"time": [7] * 20}), 0.1)
 
 
 def test_gzip_and_the_files_own_order(tmp_path):
@@ -169,8 +186,14 @@ def test_a_split_by_time_keeps_equal_times_together():
     events = events_of(u="abcabc", v="bacbcz", w="cb")
     found = split(events, splitting.by_time(events, 0.2))
     assert found[1:] == (["abc", "bac", "cb"], (["abc>a", "bac>b"], 0), (["abca>b", "bacb>c"], 0))
+    with pytest.raises(InputError, match="needs three periods"):
+        splitting.by_time(events, 0.01)
+
+
+def test_a_split_that_leaves_no_case_is_refused():
+    events = events_of(u="ab", v="ba")
     with pytest.raises(InputError, match="leaves too little"):
-        split(events, splitting.by_time(events, 0.01))
+        split(events, splitting.by_last_items(events))
 
 
 @pytest.mark.parametrize(

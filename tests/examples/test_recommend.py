@@ -60,6 +60,9 @@ def test_it_learns_from_events_and_recommends_from_what_it_saved(tmp_path):
     assert {x["item"] for x in found if x["user"] == "ann"} == {*NAMES[:18], "new"}
     assert "such as 'what'" in served.stderr and listing(tmp_path / "runs") == before
 
+    repeated = run("recommend", "--history=018,NA", "--repeats", "--k=30", folder=tmp_path)
+    assert {x["item"] for x in csv.DictReader(repeated.stdout.splitlines())} == {*NAMES, "new"}
+
     export = tf.saved_model.load(tmp_path / "runs/recommend/served")
     names = json.loads((tmp_path / "runs/recommend/items.json").read_text())
     assert names[export.serve([[names.index("017"), names.index("018")]])["ids"][0, 0]] == "NA"

@@ -173,6 +173,42 @@ def test_seen_ids_that_hold_the_labels_of_every_step_get_a_warning():
         compiled(make_recommender(ignore_class=0)).evaluate(X, np.roll(X, -1, 1), verbose=0)
 
 
+def test_next_items_that_are_still_in_their_histories_get_a_warning():
+    with pytest.warns(UserWarning, match="not a part of it"):
+        compiled(make_recommender()).evaluate(X, X[:, 0], verbose=0)
+
+
+def reading_the_end(mask_zero):
+    """It has a second input, which is not 0 at the padding."""
+    inputs = [keras.Input([None], dtype="int32") for _ in range(2)]
+    embed = keras.layers.Embedding(V, 4, mask_zero=mask_zero)
+    body = keras.Model(inputs, embed(inputs[0][:, -2:] * inputs[1][:, -2:]))
+    return ssl.SequenceModel(body, ssl.SampledSoftmax(V, 8, tie_to=embed))
+
+
+@pytest.mark.parametrize("options", [{}, {"jit_compile": True}], ids=str)
+@pytest.mark.parametrize(("masks", "message"), [(True, "no real step"), (False, "is padding")])
+def test_a_history_that_the_body_cuts_off_gets_a_warning(masks, message, options):
+    model, ones = compiled(reading_the_end(masks), **options), np.ones_like(X)
+    model.evaluate([make_histories(left=True)[0], ones], Y, verbose=0)
+    with pytest.warns(UserWarning, match=message):
+        model.evaluate([X, ones], Y, verbose=0)
+
+
+def test_rows_that_only_fill_a_batch_get_no_warning():
+    model, is_real = compiled(make_recommender(ignore_class=0)), np.arange(len(X)) < 9
+    for y, weights in [(Y * is_real, None), (Y, is_real * 1.0)]:
+        found = model.evaluate(X * is_real[:, None], y, sample_weight=weights, verbose=0)
+        assert found == pytest.approx(expected(model, X[:9], Y[:9]), 1e-5)
+
+
+def test_a_column_of_next_items_gets_its_warning_whatever_was_traced_before():
+    model = compiled(make_recommender(), jit_compile=False)
+    model.evaluate(X, Y, verbose=0)
+    with pytest.warns(UserWarning, match="scored at the first step"):
+        model.evaluate(X, Y[:, None], verbose=0)
+
+
 def test_bad_values_give_no_number():
     model = compiled(make_recommender(), jit_compile=True)
     assert np.isnan(model.evaluate(X, np.where(Y[3] == Y, V, Y), verbose=0)).all()

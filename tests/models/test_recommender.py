@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import sampled_seq_loss as ssl
 from tests.models.next_item_models import (
+    NORMAL,
     last_logits,
     make_histories,
     make_recommender,
@@ -80,9 +81,46 @@ def test_an_export_holds_the_towers_rows_and_not_its_arithmetic(tmp_path):
     np.testing.assert_array_equal(served.serve(X)["ids"], expected)
 
 
-def test_it_warns_of_padding_that_no_mask_marks():
+@pytest.mark.parametrize("way", ["call", "predict", "predict_on_batch", "export", "trainer"])
+def test_it_serves_the_weights_that_a_converted_model_has_now(way, tmp_path):
+    layers = keras.layers.Embedding(V, 4, mask_zero=True, **NORMAL), keras.layers.Dense(V)
+    plain = keras.Sequential([keras.Input([None], dtype="int32"), *layers])
+    trainer = ssl.from_model(plain, 8, seen=keras.layers.Identity())
+    server = trainer.recommender(4)
+    plain.set_weights([-x[::-1] for x in plain.get_weights()])
+    if way == "trainer":
+        trainer.export(tmp_path, verbose=False)
+        served = tf.saved_model.load(tmp_path)
+        np.testing.assert_allclose(served.serve(X), plain(X), atol=1e-5)
+    elif way == "export":
+        server.export(tmp_path, verbose=False)
+        served = tf.saved_model.load(tmp_path)
+        assert_serves(served.serve(X), plain)
+    else:
+        assert_serves(getattr(server, "__call__" if way == "call" else way)(X), plain)
+
+
+def test_the_padding_is_never_served():
+    model = make_recommender(seen=False)
+    assert sorted(model.recommender(V)(X)["ids"][0].numpy()) == [-1, *range(1, V)]
+
+
+def test_class_zero_is_an_item_if_the_inputs_are_shifted():
+    embed = keras.layers.Embedding(V + 1, 4, mask_zero=True)
+    body = keras.Sequential([keras.Input([None], dtype="int32"), embed])
+    model = ssl.SequenceModel(
+        body, ssl.SampledSoftmax(V, 8), seen=keras.layers.Lambda(lambda x: x - 1)
+    )
+    found = model.recommender(V)(np.array([[V, 0]]))["ids"]
+    assert sorted(found[0].numpy()) == list(range(-1, V - 1))
+
+
+def test_it_warns_of_padding_that_no_mask_marks(tmp_path):
+    server = make_recommender(mask_zero=False).recommender(2)
     with pytest.warns(UserWarning, match="the input there is padding"):
-        make_recommender(mask_zero=False).recommender(2).predict(X, verbose=0)
+        server.predict(X, verbose=0)
+    with pytest.warns(UserWarning, match="Pad the histories that you serve on the left"):
+        server.export(tmp_path, verbose=False)
 
 
 def test_bad_arguments_are_refused():
@@ -91,3 +129,7 @@ def test_bad_arguments_are_refused():
     model = make_recommender()
     with pytest.raises(TypeError, match="`seen` must be a Keras layer"):
         ssl.SequenceModel(model.body, model.head, seen=lambda x: x)
+    model = ssl.SequenceModel(model.body, model.head, seen=keras.layers.Lambda(lambda x: x + V))
+    for serve in (model.recommender(2), model.recommender(2).predict_on_batch):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="`seen` must hold ids"):
+            serve(X)

@@ -148,8 +148,39 @@ def test_a_new_item_is_ranked_by_its_features(tmp_path):
     np.testing.assert_allclose(logits, model(X).numpy()[..., [*range(V), 7, 8, 9]], atol=1e-5)
 
 
+def test_into_keeps_the_new_rows_of_a_frozen_tied_table():
+    rows = np.random.default_rng(0).normal(size=(BIGGER, H)).astype(np.float32)
+    models = [make_recommender(size=size) for size in (V, BIGGER)]
+    for model in models:
+        model.head.embeddings.assign(rows[: model.head.vocab_size])
+        model.head.tie_to.trainable = False
+    bigger = ssl.resize_vocabulary(models[0], BIGGER, into=models[1])
+    np.testing.assert_array_equal(bigger.head.embeddings, rows)
+
+
+def test_any_embedding_of_into_may_have_more_rows():
+    model, into = trained(subclassed(7 + V)), ssl.SampledSoftmax(BIGGER, 8)
+    bigger = ssl.resize_vocabulary(model, BIGGER, into=ssl.SequenceModel(Body(9 + V), into))
+    old, new = (one.body.embed.embeddings.numpy() for one in (model, bigger))
+    np.testing.assert_allclose(new, [*old, *[old.mean(0)] * 2], atol=1e-6)
+    x, y = np.array([[V + 8]]), np.array([V + 2])
+    first = bigger.evaluate(x, y, verbose=0)[0]
+    bigger.train_on_batch(x, y)
+    assert bigger.evaluate(x, y, verbose=0)[0] < first
+
+
+def test_into_must_give_the_same_logits():
+    model, other = make_recommender(), make_recommender(size=BIGGER)
+    other.body.layers[-1].activation = keras.activations.sigmoid
+    warmer = make_recommender(size=BIGGER, temperature=2.0)
+    for into, message in [(other, "other states"), (warmer, "`temperature` is 2.0, and not 1")]:
+        with pytest.raises(ValueError, match=message):
+            ssl.resize_vocabulary(model, BIGGER, into=into)
+
+
 @pytest.mark.parametrize(
-    ("arguments", "reason"), [((None,), "still has 30 rows"), ((V, V), "gives other states")]
+    ("arguments", "reason"),
+    [((None,), "still has 30 rows"), ((V + 1,), "still has 31 rows"), ((V, V), "other states")],
 )
 def test_a_size_that_the_config_hides_or_has_twice_is_refused(arguments, reason):
     with pytest.raises(ValueError, match=f"{reason}.* pass it as `into`"):

@@ -178,7 +178,7 @@ class Trainer(SequenceModel):
 
     def __call__(self, inputs: Nested, *args: Any, **kwargs: Any) -> DenseOrRagged:
         if tf.executing_eagerly() and kwargs.get("logits", True):  # Not in a step.
-            self._synchronizer.update_copy(quickly=True)
+            self._catch_up(quickly=True)
         return super().__call__(inputs, *args, **kwargs)
 
     def to_model(self) -> keras.Model:
@@ -186,9 +186,8 @@ class Trainer(SequenceModel):
         self._synchronizer.update_model()
         return self.body.model
 
-    def recommender(self, k: int = 10) -> keras.Model:
-        self._synchronizer.update_copy()
-        return super().recommender(k)
+    def _catch_up(self, quickly: bool = False) -> None:
+        self._synchronizer.update_copy(quickly)
 
     @property
     def trainable_variables(self) -> list[keras.Variable]:
@@ -223,26 +222,18 @@ class Trainer(SequenceModel):
             return super().fit(x, y, batch_size, epochs, verbose, callbacks, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Results:
-        self._synchronizer.update_copy()
+        self._catch_up()
         return super().evaluate(*args, **kwargs)
 
-    def predict(self, *args: Any, **kwargs: Any) -> Nested:
-        self._synchronizer.update_copy()
-        return super().predict(*args, **kwargs)
-
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Results:
-        self._synchronizer.update_copy(quickly=True)
+        self._catch_up(quickly=True)
         self._synchronizer.note_step()
         self._follow_weight_decay()
         return super().train_on_batch(*args, **kwargs)
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Results:
-        self._synchronizer.update_copy(quickly=True)
+        self._catch_up(quickly=True)
         return super().test_on_batch(*args, **kwargs)
-
-    def predict_on_batch(self, x: Nested) -> Nested:
-        self._synchronizer.update_copy(quickly=True)
-        return super().predict_on_batch(x)
 
     def make_train_function(self, force: bool = False) -> None:
         # Making the optimiser's variables inside the step would have it traced twice.

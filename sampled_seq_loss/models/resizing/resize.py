@@ -10,6 +10,7 @@ from sampled_seq_loss.base.checks import require_int
 from sampled_seq_loss.base.private_apis import learning_rate_of
 from sampled_seq_loss.models.conversion.example_inputs import made_up
 from sampled_seq_loss.models.conversion.trainer import Trainer
+from sampled_seq_loss.models.head import SampledSoftmax
 from sampled_seq_loss.models.model import SequenceModel
 from sampled_seq_loss.models.model_inputs import embeddings_of, is_stateful
 from sampled_seq_loss.models.resizing.copying import by_name, copy_with_size
@@ -21,6 +22,7 @@ from sampled_seq_loss.optimizers.decay import without_loss_scaling
 from sampled_seq_loss.projection.table import MAX_VOCAB_SIZE
 
 _FAULTS = (TypeError, ValueError, KeyError, NotImplementedError, tf.errors.InvalidArgumentError)
+_MOST_SPECIAL_TOKENS = 8
 
 
 def resize_vocabulary(
@@ -36,8 +38,9 @@ def resize_vocabulary(
         model: A built `SequenceModel`, or a trainer from `from_model`.
         new_size: The new V, which is at least the old one.
         into: A model that you have built like `model`, but with `new_size` classes, to fill in
-            place of a copy. It keeps its own sampler, and the new rows of its frozen tables. Pass
-            one to give a tower the new items' attributes, or if a layer has no `get_config`.
+            place of a copy. It keeps its own sampler and the new rows of its frozen tables, and is
+            compiled like `model`. Any of its embeddings may have more rows, after the old ones.
+            Pass one to give a tower the new items' attributes, or if a layer has no `get_config`.
 
     Examples:
         >>> from sampled_seq_loss import SampledSoftmax
@@ -85,15 +88,16 @@ def _check_new_ids_are_known(model: SequenceModel, bigger: SequenceModel) -> Non
     size = model.head.vocab_size
     if bigger.head.vocab_size == size:
         return
-    for layer in embeddings_of(bigger):
-        if layer.input_dim == size:
-            raise ValueError(f"{layer.name!r} still has {size} rows.")
+    for old, new in zip(embeddings_of(model), embeddings_of(bigger), strict=True):
+        # A few more rows are likely the classes and special tokens, in an order that nothing says.
+        if size <= old.input_dim == new.input_dim <= size + _MOST_SPECIAL_TOKENS:
+            raise ValueError(f"{new.name!r} still has {new.input_dim} rows.")
     if bigger.head.tower is not None:
         bigger.head.tower(tf.constant([bigger.head.vocab_size - 1]))
 
 
 def _check_same_outputs(model: SequenceModel, bigger: SequenceModel) -> None:
-    """Another size in a config may have equalled V by chance, and grown too."""
+    """Another size in a config may have equalled V by chance, or `into` may be built otherwise."""
     inputs = made_up(model._untracked.inputs, keep_rows=is_stateful(model.body))
 
     def outputs(one: SequenceModel) -> np.ndarray:
@@ -120,10 +124,18 @@ def _fill(model: SequenceModel, size: int, into: SequenceModel) -> SequenceModel
     if {*map(id, model.weights)} & {*map(id, into.weights)}:
         raise ValueError(f"{rule} that shares its weights.")
     try:
+        _check_same_scoring(model.head, into.head)
         transfer_weights(model, into, keeps_frozen=True)
+        _check_same_outputs(model, into)
     except ValueError as error:
         raise ValueError(f"{rule} that differs: {error}") from None
     return into
+
+
+def _check_same_scoring(old: SampledSoftmax, new: SampledSoftmax) -> None:
+    for name in ("similarity", "temperature", "soft_cap"):
+        if (found := getattr(new, name)) != (wanted := getattr(old, name)):
+            raise ValueError(f"its `{name}` is {found!r}, and not {wanted!r}.")
 
 
 def _compile_alike(model: SequenceModel, bigger: SequenceModel) -> None:

@@ -5,6 +5,7 @@ import numpy as np
 from sampled_seq_loss.base.private_apis import moving_averages
 from sampled_seq_loss.models.conversion.shared_head import SharedHead
 from sampled_seq_loss.models.model import SequenceModel
+from sampled_seq_loss.models.model_inputs import embeddings_of
 from sampled_seq_loss.optimizers.decay import without_loss_scaling
 from sampled_seq_loss.optimizers.row_adam import RowAdam, start_rows_now
 from sampled_seq_loss.sampling.learned import LearnedUnigramSampler, count_new_classes
@@ -14,7 +15,10 @@ _LEAST_USUAL_BIAS = -1e3
 
 
 def _grown_axes(old: SequenceModel, new: SequenceModel) -> list[int | None]:
-    """For each weight, the axis of the classes, if it has more of them. No other may differ."""
+    """For each weight, the axis that has more classes or embeddings. No other may differ."""
+    tables = {
+        id(x) for layer in embeddings_of(new) for x in layer.weights if x.name == "embeddings"
+    }
     sizes = old.head.vocab_size, new.head.vocab_size
     if len(old.weights) != len(new.weights):
         raise ValueError(f"it has {len(new.weights)} weights, and not {len(old.weights)}.")
@@ -22,7 +26,9 @@ def _grown_axes(old: SequenceModel, new: SequenceModel) -> list[int | None]:
     for one, other in zip(old.weights, new.weights, strict=True):
         pairs = list(zip(one.shape, other.shape, strict=False))
         changed = [axis for axis, (before, after) in enumerate(pairs) if before != after]
-        if one.ndim != other.ndim or [pairs[axis] for axis in changed] not in ([], [sizes]):
+        has_more_rows = id(other) in tables and changed == [0] and one.shape[0] < other.shape[0]
+        fits = has_more_rows or [pairs[axis] for axis in changed] in ([], [sizes])
+        if one.ndim != other.ndim or not fits:
             raise ValueError(f"{other.path!r} is {other.shape}, where the old one is {one.shape}.")
         axes.append(changed[0] if changed else None)
     return axes
@@ -33,7 +39,7 @@ def transfer_weights(old: SequenceModel, new: SequenceModel, keeps_frozen: bool)
 
     With `keeps_frozen`, a table that does not train keeps its new rows, such as items' features.
     """
-    first, usual, head = old.head.vocab_size, _usual_classes(old), new.head
+    usual_classes, head = _usual_classes(old), new.head
     tables = [head.embeddings] if head.tower is None else head.tower.trainable_weights
     for one, other, axis in zip(old.weights, new.weights, _grown_axes(old, new), strict=True):
         other.trainable, values = one.trainable, one.numpy()
@@ -41,18 +47,22 @@ def transfer_weights(old: SequenceModel, new: SequenceModel, keeps_frozen: bool)
             other.assign(values)
             continue
         rows, grown = np.moveaxis(values, axis, 0), np.moveaxis(other.numpy(), axis, 0)
+        first = len(rows)
+        usual = usual_classes if first == len(usual_classes) else np.ones(first, bool)
         grown[:first] = rows
-        if head.similarity == "cosine" and rows.ndim == 2 and any(other is x for x in tables):
+        if keeps_frozen and not other.trainable:
+            pass
+        elif head.similarity == "cosine" and rows.ndim == 2 and any(other is x for x in tables):
             grown[first:] = _typical_directions(rows, usual, len(grown) - first)
         elif other.trainable or any(other is x for x in (*tables, head.bias)):
             grown[first:] = _mean(rows, usual)
-        elif not keeps_frozen:  # Whole numbers are ids, of attributes perhaps, and have no mean.
+        else:  # Whole numbers are ids, of attributes perhaps, and have no mean.
             grown[first:] = 0 if np.array_equal(rows, rows // 1) else _mean(rows, usual)
         other.assign(np.moveaxis(grown, 0, axis))
     if isinstance(head, SharedHead):
         head.read_kernel()
-    if isinstance(head.sampler, LearnedUnigramSampler) and head.vocab_size > first:
-        count_new_classes(head.sampler, first)
+    if isinstance(head.sampler, LearnedUnigramSampler) and head.vocab_size > old.head.vocab_size:
+        count_new_classes(head.sampler, old.head.vocab_size)
 
 
 def transfer_optimizer(old: SequenceModel, new: SequenceModel) -> None:
