@@ -103,7 +103,7 @@ def towered():
             keras.Input([None], dtype="int32"),
             keras.layers.Reshape([-1, 1]),
             keras.layers.Cropping1D((0, 4)),
-            keras.layers.Flatten(),
+            keras.layers.Reshape([-1]),
         ]
     )
     model = ssl.SequenceModel(body, head, seen=first_item)

@@ -24,13 +24,13 @@ SAVED_STEP, RESUMED_STEP = 3, 4
 # for training and for use.
 USES = {
     "recommend": (
-        "playlist",
+        ("lists.csv", "".join(f"{i % 7},{i % 5 + 1},{i % 3 + 9},{i % 4},5\n" for i in range(16))),
         "--model_dir",
         ["--epochs=2", "--blocks=1", "--window=2", "--attributes=attributes.json"],
         ["--history=3,4", "--k=3"],
     ),
     "translate": (
-        "translate",
+        TEXTS["translate"],
         "--checkpoint_dir",
         ["--epochs=40", "--max_tokens=96", "--learning_rate=0.02", "--vocab_size=60"],
         ["--input=pairs.tsv"],
@@ -57,8 +57,7 @@ def train(program, folder, steps, checkpoint=None):
 
 
 def train_for_use(program, folder, model_folder):
-    texts, flag, flags, _ = USES[program]
-    name, text = TEXTS[texts]
+    (name, text), flag, flags, _ = USES[program]
     (folder / name).write_text(text, "utf-8")
     (folder / "attributes.json").write_text(json.dumps({i: [i % 3] for i in range(13)}))
     flags = [f"--train={name}", f"{flag}={model_folder}", "--hidden_size=8", *flags]
@@ -68,8 +67,7 @@ def train_for_use(program, folder, model_folder):
 
 def use(program, folder, model_folder):
     """The lines that the saved model gives, with their numbers cut to two decimals."""
-    texts, flag, _, flags = USES[program]
-    name, text = TEXTS[texts]
+    (name, text), flag, _, flags = USES[program]
     (folder / name).write_text(re.sub("\t.*", "", text), "utf-8")
     result = run(program, f"{flag}={model_folder}", *flags, folder=folder)
     assert result.returncode == 0, result.stderr
