@@ -11,7 +11,7 @@ sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 import keras
 import numpy as np
 import tensorflow as tf
-from absl import app, flags
+from absl import app, flags, logging
 
 import sampled_seq_loss
 from measuring import on_tensorflow, peak_memory, timing
@@ -120,6 +120,7 @@ COMPARISONS: list[on_tensorflow.Comparison] = [
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # Each export logs its steps.
     timing.check_only([*(title for title, _, _ in COMPARISONS), _MEMORY_TITLE])
     print(f"{on_tensorflow.describe_machine()}; Keras {keras.__version__}; medians.")
     for tower in (False, True) if timing.is_selected(_MEMORY_TITLE) else ():

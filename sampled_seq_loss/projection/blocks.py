@@ -11,7 +11,7 @@ from sampled_seq_loss.base.runtime import Runtime
 from sampled_seq_loss.base.tensors import size_of, sizes_of
 from sampled_seq_loss.base.types import Flag, Size, Structure
 from sampled_seq_loss.projection.exclusion import Exclusion
-from sampled_seq_loss.projection.logits import Scorer
+from sampled_seq_loss.projection.logits import Scorer, TensorMap
 from sampled_seq_loss.projection.spans import Span
 
 
@@ -32,6 +32,10 @@ class BlockSize(NamedTuple):
         """The blocks of this many queries, for any number of them."""
         widest = self._widest(num_queries)
         return self._replace(least=widest, most=widest)
+
+    def halved(self) -> "BlockSize":
+        """Blocks of half as many logits."""
+        return self._replace(logits=self.logits // 2)
 
     def _widest(self, num_queries: Size) -> tf.Tensor:
         return tf.clip_by_value(self.logits // tf.maximum(num_queries, 1), self.least, self.most)
@@ -68,7 +72,9 @@ class Walk:
         scorer: Scorer,
         exclusions: Sequence[Exclusion],
         block_size: BlockSize,
+        serves: bool = False,
     ) -> None:
+        self.serves = serves  # On the CPU, where a single query is common.
         self.span, self.queries, self.scorer = span, queries, scorer
         self.exclusions = [span.in_columns(exclusion) for exclusion in exclusions]
         self.width = block_size.width(span.size, size_of(queries, 0))
@@ -141,6 +147,8 @@ class Block:
     def _score(self, offsets: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
         queries, scorer = self._walk.queries, self._walk.scorer
         if self.keys.shape.rank == 2:
+            if self._walk.serves and scorer.is_linear:
+                return self._served_logits(offsets), lambda d_logits: d_logits
             products = scorer.product(queries, self.keys, transpose_b=True)
             return scorer.logits(products, offsets, dropped=self._dropped)
         # Each row of the batch has its own classes, and as many queries as any other.
@@ -151,6 +159,17 @@ class Block:
             products, offsets, dropped=self._dropped, spread=lambda values: values[:, None]
         )
         return tf.reshape(logits, [count, self.width]), backward
+
+    def _served_logits(self, offsets: tf.Tensor) -> tf.Tensor:
+        """TensorFlow fuses a bias into the product, and then lacks its fast path for one query."""
+        queries, scorer = self._walk.queries, self._walk.scorer
+
+        def logits(spread: TensorMap) -> tf.Tensor:
+            products = scorer.product(queries, self.keys, transpose_b=True)
+            return scorer.logits(products, offsets, dropped=self._dropped, spread=spread)[0]
+
+        is_single = tf.equal(size_of(queries, 0), 1)  # A bias of [1, width] is not fused.
+        return tf.cond(is_single, lambda: logits(lambda x: x[None]), lambda: logits(lambda x: x))
 
     def _fill_excluded(self, matrix: tf.Tensor, value: float) -> tf.Tensor:
         for exclusion in self._walk.exclusions:

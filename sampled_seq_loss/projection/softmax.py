@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.tensors import size_of
 from sampled_seq_loss.base.types import Flag, Structure
-from sampled_seq_loss.projection.blocks import Block, Walk
+from sampled_seq_loss.projection.blocks import Block, BlockSize, Walk
 from sampled_seq_loss.projection.collectors import Collected, Collector, collector_for
 from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.projection.log_sum_exp import LogSumExp
@@ -53,10 +53,10 @@ class Softmax:
     projection: Projection
     wanted: Flag = True  # If false, no block is computed and the results mean nothing.
 
-    def walk(self, span: Span) -> Walk:
+    def walk(self, span: Span, block_size: BlockSize | None = None) -> Walk:
         """The pass over `span`."""
         # XLA would cast the queries for each block.
-        return self.projection.walk(span, self.projection.scorer.operand(self.queries))
+        return self.projection.walk(span, self.projection.scorer.operand(self.queries), block_size)
 
     def no_sums(self) -> Sums:
         """The sums before the first span."""

@@ -67,8 +67,10 @@ class Choices:
         scorer, flat_shape = self.projection.scorer, [count_queries(hidden), size_of(hidden, 2)]
         queries = tf.stop_gradient(scorer.queries(tf.reshape(hidden, flat_shape)))
         block_size = _BLOCK if k is None else _block_size_for_best(k, flat_shape[0])
+        serves = not self.projection.runtime.prefers_large_ops
         for span in self.spans:
-            sums = Walk(span, queries, scorer, self.exclusions, block_size).fold(visit, sums)
+            walk = Walk(span, queries, scorer, self.exclusions, block_size, serves)
+            sums = walk.fold(visit, sums)
         return sums
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.types import RaggedLike
 from sampled_seq_loss.batch.tokens import Tokens
-from sampled_seq_loss.projection.blocks import Block
+from sampled_seq_loss.projection.blocks import Block, fastest_block_size
 from sampled_seq_loss.projection.exact import exact_losses
 from sampled_seq_loss.projection.exclusion import Exclusion, read_sets
 from sampled_seq_loss.projection.inputs import Projection
@@ -77,8 +77,10 @@ def _count(
 
     softmax = Softmax(queries, Targets.of(tokens, projection, penalties), projection)
     sums, counts = softmax.no_sums(), tf.stack([tf.zeros_like(tokens.labels)] * 2)
+    # The margins need room in the cache beside the logits.
+    block_size = fastest_block_size(projection.runtime, projection.table.hidden_size).halved()
     for span in projection.spans():
-        walk = softmax.walk(span.without_gradient())
+        walk = softmax.walk(span.without_gradient(), block_size)
         sums, counts = softmax.forward(walk, sums, add_block, counts)
     # However the pass has rounded the label's own logit, the label ties with itself.
     level, ahead = tf.unstack(

@@ -64,6 +64,15 @@ def test_shortlists(mode, shortlist, exclude, frequent):
     check(run(mode, search, HIDDEN, shortlist, exclude), np.where(allowed, LOGITS, -np.inf), 30)
 
 
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_single_query(mode):
+    def search(hidden, exclude):
+        return ssl.top_k(hidden, TABLE, BIAS, k=5, exclude=exclude)
+
+    expected = np.where(member(EXCLUDE), -np.inf, LOGITS)[:1, 0]
+    check(run(mode, search, HIDDEN[:1, 0], EXCLUDE[:1]), expected, 5)
+
+
 def test_many_of_a_shortlist():
     result = ssl.top_k(HIDDEN, TABLE, BIAS, k=90, shortlist=SHORTLIST, exclude=EXCLUDE)
     check(result, np.where(member(SHORTLIST) & ~member(EXCLUDE), LOGITS, -np.inf), 90)
