@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from sampled_seq_loss.base.types import Flag
-from sampled_seq_loss.projection.computed import ComputedTable
+from sampled_seq_loss.projection.computed import ComputedTable, constant_rows
 
 
 class Tower:
@@ -36,7 +36,7 @@ class Tower:
             raise ValueError("With `tower`, `training` must be a bool. Received: a tensor.")
         if self._is_read and not training:
             return tf.ensure_shape(self._kept, self._shape)
-        return ComputedTable(lambda ids: self._layer(ids, training=training), self._vocab_size)
+        return self._computed(training)
 
     def rows(self) -> tf.Tensor:
         """All `[V, H]` of them."""
@@ -67,8 +67,11 @@ class Tower:
             finally:
                 self._is_read = was_read
 
+    def _computed(self, training: bool) -> ComputedTable:
+        return ComputedTable(lambda ids: self._layer(ids, training=training), self._vocab_size)
+
     def _fill(self, strategy: tf.distribute.Strategy) -> None:
-        rows = tf.stop_gradient(self.rows())
+        rows = constant_rows(self._computed(training=False))
         if self._kept is None:
             with strategy.scope():
                 self._kept = tf.Variable(rows[:0], False, shape=[None, self._shape[1]])

@@ -86,6 +86,18 @@ class ComputedTable:
 Embeddings: TypeAlias = TableLike | ComputedTable
 
 
+def constant_rows(table: ComputedTable) -> tf.Tensor:
+    """`table.rows()` without a gradient, in half the memory. For eager execution only."""
+    size, whole = int(table.vocab_size), None
+    for start in range(0, size, _IDS_PER_CALL):
+        ids = tf.range(start, min(start + _IDS_PER_CALL, size))
+        rows = tf.stop_gradient(table._rows_of(ids))
+        if whole is None:
+            whole = tf.raw_ops.Empty(shape=[size, rows.shape[1]], dtype=rows.dtype)
+        whole = tf.raw_ops.InplaceUpdate(x=whole, i=ids, v=rows)
+    return whole
+
+
 @dataclasses.dataclass(frozen=True)
 class _Computed:
     """A `ComputedTable` as a `Table`. Its width and type follow the states, which saves a call."""

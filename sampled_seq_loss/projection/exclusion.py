@@ -7,10 +7,11 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.indexing import starts_run
 from sampled_seq_loss.base.runtime import Runtime
-from sampled_seq_loss.base.tensors import EMPTY
+from sampled_seq_loss.base.tensors import EMPTY, sizes_of
 from sampled_seq_loss.base.types import RaggedLike, Size
 from sampled_seq_loss.batch.id_sets import read_token_sets
 from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.projection.logits import TensorMap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,15 +41,33 @@ class Exclusion:
     def fill(self, matrix: tf.Tensor, first: Size, width: Size, value: float) -> tf.Tensor:
         """`[N, width]` entries for the ids from `first` on, with `value` for the excluded ones."""
         fill = tf.constant(value, matrix.dtype)
-        if self.set_of_query is None or self.runtime.prefers_large_ops:
+        if self._needs_mask:
             return tf.where(self.mask(first, width), fill, matrix)
-        # Few entries are excluded, so writing those alone beats a mask of all.
+        places = self._places(first, width)
+        return tf.tensor_scatter_nd_update(matrix, places, tf.fill(tf.shape(places)[:1], fill))
+
+    def sums(self, function: TensorMap, matrix: tf.Tensor, first: Size) -> tf.Tensor:
+        """The `[N]` sums of `function` over the entries that `fill` would replace in a copy."""
+        size, width = sizes_of(matrix)
+        if self._needs_mask:
+            return tf.reduce_sum(tf.where(self.mask(first, width), function(matrix), 0), 1)
+        places = self._places(first, width)
+        return tf.math.unsorted_segment_sum(
+            function(tf.gather_nd(matrix, places)), places[:, 0], size
+        )
+
+    @property
+    def _needs_mask(self) -> bool:
+        """Otherwise few entries are excluded, and touching those alone beats a mask of all."""
+        return self.set_of_query is None or self.runtime.prefers_large_ops
+
+    def _places(self, first: Size, width: Size) -> tf.Tensor:
+        """The row and column of each excluded entry."""
         inside = tf.where((self.ids >= first) & (self.ids < first + width))[:, 0]
         sets, columns = tf.gather(self.sets, inside), tf.gather(self.ids, inside) - first
         ascending = tf.concat([self.set_of_query, [self.num_sets]], 0)
         queries = tf.ragged.range(*(tf.searchsorted(ascending, x) for x in (sets, sets + 1)))
-        places = tf.stack([queries.values, tf.gather(columns, queries.value_rowids())], 1)
-        return tf.tensor_scatter_nd_update(matrix, places, tf.fill(tf.shape(places)[:1], fill))
+        return tf.stack([queries.values, tf.gather(columns, queries.value_rowids())], 1)
 
 
 @dataclasses.dataclass(frozen=True)

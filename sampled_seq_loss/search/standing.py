@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.types import RaggedLike
+from sampled_seq_loss.base.types import RaggedLike, Size
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.blocks import Block, fastest_block_size
 from sampled_seq_loss.projection.exact import exact_losses
@@ -65,15 +65,13 @@ def _count(
     low, width = (tf.where(is_finite, x, 0) for x in (low - _LEAST_SLACK, high - low))
     width += 2 * _LEAST_SLACK
 
-    def count_beyond(margins: tf.Tensor) -> tf.Tensor:
+    def count_beyond(margins: tf.Tensor, without: Exclusion | None, first: Size) -> tf.Tensor:
         """`[2, L]`: the logits that are above the ties' lower and upper ends."""
-        return tf.stack([_count_positive(margins), _count_positive(margins - width)])
+        return tf.stack([_count_positive(x, without, first) for x in (margins, margins - width)])
 
     def add_block(block: Block, _: Terms, counts: tf.Tensor) -> tf.Tensor:
         margins = tokens.per_label(block.logits) - low
-        if left_out is not None:
-            margins = left_out.fill(margins, block.ids_of(0), block.width, -math.inf)
-        return counts + count_beyond(margins)
+        return counts + count_beyond(margins, left_out, block.ids_of(0))
 
     softmax = Softmax(queries, Targets.of(tokens, projection, penalties), projection)
     sums, counts = softmax.no_sums(), tf.stack([tf.zeros_like(tokens.labels)] * 2)
@@ -83,15 +81,17 @@ def _count(
         walk = softmax.walk(span.without_gradient(), block_size)
         sums, counts = softmax.forward(walk, sums, add_block, counts)
     # However the pass has rounded the label's own logit, the label ties with itself.
-    level, ahead = tf.unstack(
-        tf.cast(counts - count_beyond(sums.label_logits[:, None] - low), tf.float64), 2
-    )
+    counts -= count_beyond(sums.label_logits[:, None] - low, None, 0)
+    level, ahead = tf.unstack(tf.cast(counts, tf.float64), 2)
     has_nan = tokens.per_label(tf.math.is_nan(sums.total.result()))
     standing = Standing(ahead, tf.maximum(level - ahead + 1, 1), ~is_finite[:, 0], has_nan)
     return softmax.targets.losses(sums), standing
 
 
-def _count_positive(margins: tf.Tensor) -> tf.Tensor:
-    """For each row. On the CPU, signs are several times faster than comparisons."""
-    signs = tf.cast(tf.reduce_sum(tf.sign(margins), 1), tf.int32)
-    return (signs + tf.shape(margins)[1]) // 2
+def _count_positive(margins: tf.Tensor, without: Exclusion | None, first: Size) -> tf.Tensor:
+    """For each row of margins for the ids from `first` on. On the CPU, signs beat comparisons."""
+    signs = tf.sign(margins)
+    balance = tf.reduce_sum(signs, 1)
+    if without is not None:  # Each of those becomes -1.
+        balance -= without.sums(lambda sign: sign + 1, signs, first)
+    return (tf.cast(balance, tf.int32) + tf.shape(margins)[1]) // 2

@@ -52,7 +52,8 @@ def test_it_gives_the_results_and_gradients_of_its_stored_rows(name, mode, monke
     assert_all_close(found, run(lambda: tf.constant(FEATURES) @ kernel))
 
 
-def test_the_rows_come_in_bounded_calls(monkeypatch):
+@pytest.mark.parametrize("rows", [ssl.ComputedTable.rows, computed.constant_rows])
+def test_the_rows_come_in_bounded_calls(rows, monkeypatch):
     monkeypatch.setattr(computed, "_IDS_PER_CALL", 5)
     sizes = []
 
@@ -60,7 +61,7 @@ def test_the_rows_come_in_bounded_calls(monkeypatch):
         sizes.append(len(ids))
         return tf.gather(FEATURES[:11], ids)
 
-    np.testing.assert_array_equal(ssl.ComputedTable(function, 11).rows(), FEATURES[:11])
+    np.testing.assert_array_equal(rows(ssl.ComputedTable(function, 11)), FEATURES[:11])
     assert max(sizes) <= 5
 
 
