@@ -44,7 +44,7 @@ REPEATS = flags.DEFINE_bool(
 SAMPLER = flags.DEFINE_enum(
     "sampler", "unigram", get_args(fitting.SamplerName), "full is the exact loss."
 )
-NUM_SAMPLED = flags.DEFINE_integer("num_sampled", 1024, "Negatives in a step.", lower_bound=1)
+NUM_SAMPLED = flags.DEFINE_integer("num_sampled", 4096, "Negatives in a step.", lower_bound=1)
 HIDDEN_SIZE = flags.DEFINE_integer("hidden_size", 64, "The model's width.", 2, 8192)
 BLOCKS = flags.DEFINE_integer("blocks", 2, "Its depth.", 0, 48)
 WINDOW = flags.DEFINE_integer("window", 50, "The latest items that it reads.", 1, 8192)
