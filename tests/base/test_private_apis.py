@@ -140,6 +140,7 @@ def test_callbacks_know_which_way_a_marked_metric_improves(mark, best):
     model.compile(loss="mse", metrics=[metric])
     model.compute_metrics(None, tf.ones([1, 1]), tf.ones([1, 1]))
     stopping.set_model(model)
+    stopping.on_train_begin()
     for epoch in 1, 2:
         stopping.on_epoch_end(epoch, {"mine": epoch})
     assert stopping.best == best

@@ -42,7 +42,7 @@ def members_of(cls, inherited=False):
     package = cls.__module__.partition(".")[0]
     owners = [x for x in cls.__mro__ if inherited or x.__module__.partition(".")[0] == package]
     found = {name for owner in owners for name in vars(owner)}
-    members = {"__init__": "method()"}
+    members = {"__init__": required_to_make(cls)}
     for name in sorted(found):
         if name.startswith("_") and name not in ("__init__", "__call__"):
             continue
@@ -56,6 +56,13 @@ def members_of(cls, inherited=False):
     if dataclasses.is_dataclass(cls):
         members |= {field.name: "attribute" for field in dataclasses.fields(cls)}
     return members
+
+
+def required_to_make(cls):
+    """For an `__init__` from Keras, whose options are Keras's own promise."""
+    parameters = [*inspect.signature(cls.__init__).parameters.values()][1:]
+    required = [x.name for x in parameters if x.default is x.empty and x.kind in POSITIONAL]
+    return f"method({', '.join(required)})"
 
 
 def describe(kind, value):
