@@ -10,6 +10,7 @@ from gpu_suite.cases import Case, Shape, make_inputs
 # A check weights only this many tokens, and compares this many rows besides their labels.
 _CHECKED_TOKENS, _CHECKED_ROWS = 64, 512
 _CHUNK_ROWS = 2**14
+_ROWS_IN_ORIGIN = 256
 
 
 def checked_weights(shape: Shape) -> np.ndarray:
@@ -24,6 +25,7 @@ def errors(case: Case, results: Sequence[np.ndarray]) -> dict[str, float]:
     """The relative error of each result of a loss's program, run with `checked_weights`."""
     softmax = _Softmax(case.shape, _negatives(case, results))
     if case.program == "guided":
+        softmax.measure_from_edge(case.shape.num_sampled)
         softmax.keep_only(_sum_rows(results[4], results[5], np.arange(case.shape.vocab_size)))
     expected = {"loss": softmax.loss, "hidden": softmax.hidden_gradient()}
     actual = {"loss": results[0], "hidden": results[1]}
@@ -76,6 +78,13 @@ class _Softmax:
         self.loss = (normalizers - logits[:, 0]) @ shares
         d_logits = np.exp(logits - normalizers[:, None]) * shares[:, None]
         self._d_labels, self._d_negatives = d_logits[:, 0] - shares, d_logits[:, 1:]
+        self._origin = np.zeros(self._hidden.shape[1])
+
+    def measure_from_edge(self, num_sampled: int) -> None:
+        """The guided loss takes the rows from the mean of those just too unlikely to be drawn."""
+        squares = np.square(self._d_negatives).sum(0)
+        edge = np.argsort(-squares)[: num_sampled + _ROWS_IN_ORIGIN][-_ROWS_IN_ORIGIN:]
+        self._origin = self._rows(edge).mean(0)
 
     def keep_only(self, bias_gradient: np.ndarray) -> None:
         """Weights the classes as a guided draw did, which its gradient of the bias shows."""
@@ -85,9 +94,9 @@ class _Softmax:
 
     def hidden_gradient(self) -> np.ndarray:
         gradient = np.zeros(self._inputs["hidden"].shape)
-        gradient[self._real] = self._d_labels[:, None] * self._rows(self._labels)
+        gradient[self._real] = self._d_labels[:, None] * (self._rows(self._labels) - self._origin)
         for columns, rows in self._chunks():
-            gradient[self._real] += self._d_negatives[:, columns] @ rows
+            gradient[self._real] += self._d_negatives[:, columns] @ (rows - self._origin)
         return gradient
 
     def rows_to_check(self) -> dict[str, np.ndarray]:
