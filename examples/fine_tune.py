@@ -28,7 +28,7 @@ STEPS = flags.DEFINE_integer("steps", 100, "Steps with each loss.", lower_bound=
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 8, "Windows in a step.", 1, 4096)
 WINDOW = flags.DEFINE_integer("window", 128, "Tokens in a window.", 1, 131_072)
 VALID_TOKENS = flags.DEFINE_integer("valid_tokens", 16_384, "The most to score.", lower_bound=1)
-NUM_SAMPLED = flags.DEFINE_integer("num_sampled", 2048, "Negatives in a step.", lower_bound=1)
+NUM_SAMPLED = flags.DEFINE_integer("num_sampled", 4096, "Negatives in a step.", lower_bound=1)
 LEARNING_RATE = flags.DEFINE_float("learning_rate", 5e-5, "The rate after the warm-up.", 0, 1)
 SEED = flags.DEFINE_integer("seed", 0, "Seeds batches, dropout and negatives.", 0, 2**31 - 1)
 FREEZE_TABLE = flags.DEFINE_bool("freeze_table", False, "Leave the token embedding as it is.")
