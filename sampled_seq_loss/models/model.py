@@ -438,6 +438,7 @@ class SequenceModel(BuildHook, Serving):
         `predict`, `save` and `export`. The export needs only TensorFlow.
         """
         self._serving_signature()
+        self._catch_up()  # A traced call cannot.
         return Recommender(self, k)
 
     @property

@@ -81,11 +81,15 @@ def test_an_export_holds_the_towers_rows_and_not_its_arithmetic(tmp_path):
     np.testing.assert_array_equal(served.serve(X)["ids"], expected)
 
 
-@pytest.mark.parametrize("way", ["call", "predict", "predict_on_batch", "export", "trainer"])
-def test_it_serves_the_weights_that_a_converted_model_has_now(way, tmp_path):
+def make_converted():
     layers = keras.layers.Embedding(V, 4, mask_zero=True, **NORMAL), keras.layers.Dense(V)
     plain = keras.Sequential([keras.Input([None], dtype="int32"), *layers])
-    trainer = ssl.from_model(plain, 8, seen=keras.layers.Identity())
+    return plain, ssl.from_model(plain, 8, seen=keras.layers.Identity())
+
+
+@pytest.mark.parametrize("way", ["call", "predict", "predict_on_batch", "export", "trainer"])
+def test_it_serves_the_weights_that_a_converted_model_has_now(way, tmp_path):
+    plain, trainer = make_converted()
     server = trainer.recommender(4)
     plain.set_weights([-x[::-1] for x in plain.get_weights()])
     if way == "trainer":
@@ -98,6 +102,12 @@ def test_it_serves_the_weights_that_a_converted_model_has_now(way, tmp_path):
         assert_serves(served.serve(X), plain)
     else:
         assert_serves(getattr(server, "__call__" if way == "call" else way)(X), plain)
+
+
+def test_a_traced_recommender_starts_from_the_converted_models_weights():
+    plain, trainer = make_converted()
+    plain.set_weights([-x[::-1] for x in plain.get_weights()])
+    assert_serves(tf.function(trainer.recommender(4), autograph=False)(X), plain)
 
 
 def test_the_padding_is_never_served():
