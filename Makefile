@@ -54,6 +54,7 @@ export-check: $(VENV)/installed $(JAX_VENV)/installed
 
 benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/speed.py
+	$(VENV)/bin/python benchmarks/default_call.py
 	$(VENV)/bin/python benchmarks/exact.py
 	$(VENV)/bin/python benchmarks/ops.py
 	$(VENV)/bin/python benchmarks/memory.py

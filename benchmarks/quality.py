@@ -1,6 +1,6 @@
 """Perplexity against training time, for the full softmax and for each way to pick candidates.
 
-python benchmarks/quality.py --pairs=train.tsv,valid.tsv --text=train.txt,valid.txt --plot=out.svg
+python benchmarks/quality.py --pairs=train.tsv,valid.tsv --text=train.txt,valid.txt --seeds=3
 """
 
 import pathlib
@@ -10,16 +10,17 @@ from typing import NamedTuple
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 
+import numpy as np
 from absl import app, flags
 
 import language_model
-from contest import results
-from contest.methods import FOR_PAIRS, FOR_TEXT, REPEATED_FOR_PAIRS, REPEATED_FOR_TEXT, Method
+from contest import methods, results
+from contest.methods import Method
 from contest.run import Run, race
 from contest.task import Task
 from launching import command_line
 from measuring import on_tensorflow, timing
-from text_data import pairs
+from text_data import files, pairs
 from text_data.bitext import Bitext
 from text_data.errors import InputError
 from text_data.splitting import WholeWords
@@ -28,13 +29,19 @@ from text_training import options, windows
 
 PAIRS = flags.DEFINE_list("pairs", None, "TRAIN,VALID: sentence pairs, as for translate.py.")
 TEXT = flags.DEFINE_list("text", None, "TRAIN,VALID: text with blanks between its tokens.")
-PLOT = flags.DEFINE_string("plot", None, "The .svg or .png file to draw in.")
-SEEDS = flags.DEFINE_integer(
-    "seeds", None, "Run the guided sampler's shorter contest, with this many seeds.", lower_bound=1
+PARALLEL = flags.DEFINE_list(
+    "parallel", None, "SOURCE,TARGET,VALID_SOURCE,VALID_TARGET: a source script without blanks."
 )
+SHARE = flags.DEFINE_float("share", 0.25, "The share of --parallel's pairs that train.", 1e-3, 1)
+CONTEST = flags.DEFINE_enum(
+    "contest", "default", ["default", "guided", "sizes"], "The first has shuffled ids."
+)
+SEEDS = flags.DEFINE_integer("seeds", 1, "How often each method runs.", lower_bound=1)
+PLOT = flags.DEFINE_string("plot", None, "The .svg or .png file to draw in.")
 
 for _files in (PAIRS, TEXT):
     flags.register_validator(_files, lambda x: x is None or len(x) == 2, "must be TRAIN,VALID")
+flags.register_validator(PARALLEL, lambda x: x is None or len(x) == 4, "must be four files")
 flags.register_validator(
     PLOT,
     lambda x: x is None or (x.endswith((".svg", ".png")) and pathlib.Path(x).parent.is_dir()),
@@ -56,9 +63,30 @@ def translation(paths: Sequence[str]) -> Task:
     train, valid = (pairs.read_pairs(path) for path in paths)
     data = Bitext(train, valid, WholeWords(), _LONGEST_SENTENCE)
     source, target = data.languages.source, data.languages.target
-    epochs = 1 if SEEDS.value else 2
+    epochs = 2 if CONTEST.value == "sizes" else 1
     sizes = options.BATCH_SIZE.value, epochs, options.STEPS.value
     return Task(data.train, data.valid, len(source), target.counts, *sizes)
+
+
+def characters_to_words(paths: Sequence[str]) -> Task:
+    """Every target word of the whole file is a class, whether or not its pair trains."""
+
+    def read(source: str, target: str) -> list[tuple[files.Words, files.Words]]:
+        found = pairs.read_pairs(source, target)
+        return [([*"".join(x.text.split())], files.tokenize(y.text)) for x, y in found]
+
+    def fitting(part: Sequence[tuple[files.Words, ...]]) -> list[tuple[files.Words, ...]]:
+        return [pair for pair in part if max(map(len, pair)) <= _LONGEST_SENTENCE]
+
+    whole, valid = read(*paths[:2]), fitting(read(*paths[2:]))
+    order = np.random.default_rng(0).permutation(len(whole))
+    train = fitting([whole[i] for i in order[: round(len(whole) * SHARE.value)]])
+    source = Vocabulary([x for x, _ in train])
+    target = Vocabulary([y for _, y in train], (word for _, y in whole for word in y))
+    parts = ([(source.encode(x), target.encode(y)) for x, y in part] for part in (train, valid))
+    return Task(
+        *parts, len(source), target.counts, options.BATCH_SIZE.value, 1, options.STEPS.value
+    )
 
 
 def language(paths: Sequence[str]) -> Task:
@@ -71,23 +99,32 @@ def language(paths: Sequence[str]) -> Task:
 
 def check_vocabulary(name: str, task: Task) -> None:
     """A sample that holds every word would be the full softmax."""
-    most = max(method.num_sampled or 0 for method in FOR_PAIRS)
+    most = max(method.num_sampled or 0 for method in methods.SIZES_FOR_PAIRS)
     if len(task.counts) <= most:
         raise InputError(
             f"{name} needs over {most:,} target words. Received: {len(task.counts):,}."
         )
 
 
+def contest_on(name: str, task: Task) -> Contest:
+    if CONTEST.value == "default":
+        return Contest(name, task.shuffled(), methods.DEFAULT, points=1)
+    if CONTEST.value == "guided":
+        return Contest(name, task, methods.GUIDED, points=1)
+    if task.source_size is None:
+        return Contest(name, task, methods.SIZES_FOR_TEXT, points=4)
+    return Contest(name, task, methods.SIZES_FOR_PAIRS, points=8)
+
+
 def read_contests() -> list[Contest]:
-    contests = []
-    if PAIRS.value:
-        methods = REPEATED_FOR_PAIRS if SEEDS.value else FOR_PAIRS
-        contests.append(Contest("Translation", translation(PAIRS.value), methods, points=8))
-    if TEXT.value:
-        methods, points = (REPEATED_FOR_TEXT, 1) if SEEDS.value else (FOR_TEXT, 4)
-        contests.append(Contest("Language model", language(TEXT.value), methods, points))
+    readers = [
+        ("Translation", translation, PAIRS.value),
+        ("Translation from characters", characters_to_words, PARALLEL.value),
+        ("Language model", language, TEXT.value),
+    ]
+    contests = [contest_on(name, read(paths)) for name, read, paths in readers if paths]
     if not contests:
-        raise app.UsageError("Pass --pairs, --text or both.")
+        raise app.UsageError("Pass --pairs, --parallel or --text.")
     for contest in contests:
         check_vocabulary(contest.name, contest.task)
         timing.check_only(method.title for method in contest.methods)
@@ -98,11 +135,11 @@ def main() -> None:
     contests = read_contests()
     print(on_tensorflow.describe_machine())
     finished = {}
-    for name, task, methods, points in contests:
+    for name, task, contenders, points in contests:
         title = f"{name}, V={len(task.counts):,}"
         by_seed = []
-        for seed in range(options.SEED.value, options.SEED.value + (SEEDS.value or 1)):
-            runs = [Run(task, x, seed) for x in methods if timing.is_selected(x.title)]
+        for seed in range(options.SEED.value, options.SEED.value + SEEDS.value):
+            runs = [Run(task, x, seed) for x in contenders if timing.is_selected(x.title)]
             finished[title] = runs
             race(runs, points)
             print(f"\n{title}, {task.steps:,} steps, seed {seed}")

@@ -81,6 +81,8 @@ class ShardedModel:
         # With one server there are no shards, and `flatten` gives the variables themselves.
         variables = [self.inputs, self.table, self.bias]
         self.shards = tf.nest.flatten(variables, expand_composites=servers > 1)
+        # The low ids are the popular ones. The default sampler would fetch many more rows.
+        self.sampler = sampled_seq_loss.LogUniformSampler()
         self.optimizer = sampled_seq_loss.RowAdam(RATE)
         self.optimizer.build(self.shards)
 
@@ -88,7 +90,13 @@ class ShardedModel:
         with tf.GradientTape() as tape:
             hidden = tf.nn.embedding_lookup(self.inputs, ids)
             loss = sampled_seq_loss.sampled_softmax_loss(
-                labels, hidden, self.table, self.bias, num_sampled=NUM_SAMPLED, ignore_class=PAD
+                labels,
+                hidden,
+                self.table,
+                self.bias,
+                num_sampled=NUM_SAMPLED,
+                sampler=self.sampler,
+                ignore_class=PAD,
             )
         self.optimizer.apply(tape.gradient(loss, self.shards), self.shards)
 

@@ -62,6 +62,8 @@ def main() -> None:
     comparing = wants_comparison()
     train_lines, valid_lines = read_data()
     vocabulary = Vocabulary(train_lines)
+    if comparing and not options.LOG_UNIFORM.value:  # To show that the ids' order does not matter.
+        vocabulary = vocabulary.alphabetical()
     train, valid = (windows.encode(lines, vocabulary) for lines in (train_lines, valid_lines))
     splits.describe(train, valid, len(vocabulary))
     if comparing:

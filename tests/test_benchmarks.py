@@ -18,6 +18,7 @@ from absl.testing import flagsaver
 
 import catalogue
 import conversion
+import default_call
 import exact as exact_benchmark
 import gpu
 import growth
@@ -26,7 +27,6 @@ import ops
 import sampled_seq_loss as ssl
 import speed
 import step
-from contest import proposals
 from contest.methods import Method
 from contest.run import Run, race
 from contest.task import Task
@@ -219,13 +219,29 @@ def test_the_runs_of_a_contest_start_alike_and_learn():
     examples = [([2, *row, 2],) * 2 for row in words]
     task = Task(examples, examples, 600, np.ones(600), batch_size=32, epochs=3)
     methods = [
-        Method("plain", optimizer=keras.optimizers.Adam),
-        Method("two passes", 64, proposal=functools.partial(proposals.TwoPass, size=32)),
+        Method("plain", optimizer=keras.optimizers.Adam, is_dense=True),
+        Method("default sampler", 64),
     ]
     runs = [Run(task, method) for method in methods]
     np.testing.assert_array_equal(*(run.model.table for run in runs))
     race(runs, 2)
     assert all(run.step == 6 and run.curve[1][1] < run.curve[0][1] < 600 for run in runs)
+
+
+def test_shuffling_the_ids_changes_nothing_for_the_full_softmax(default_flags):
+    flags.FLAGS.hidden_size, flags.FLAGS.learning_rate = 8, 0.01
+    words = np.random.default_rng(0).integers(3, 60, size=[16, 4])
+    examples = [([2, *row, 2],) for row in words.tolist()]
+    task = Task(examples, examples, None, np.bincount(words.ravel(), minlength=60), 8, epochs=2)
+    runs = [Run(x, Method("exact", by_rows=True)) for x in (task, task.shuffled())]
+    race(runs, 1)
+    assert runs[1].task.train != examples
+    assert runs[1].curve[0][1] == pytest.approx(runs[0].curve[0][1], 1e-4)
+
+
+def test_the_logged_loss_is_compared_with_that_of_the_same_batches():
+    logged, exact = default_call.logged_and_exact(default_call.make_model(200), steps=3)
+    assert logged == pytest.approx(exact, 1e-5)
 
 
 def test_the_converted_model_and_the_one_made_by_hand_take_the_same_step(inputs):

@@ -12,12 +12,22 @@ from tests.released import RELEASES, programs, signatures
 INTERFACES = {
     release.name: json.loads((release / "interface.json").read_text()) for release in RELEASES
 }
+# Defaults that have changed on purpose. The changelog has the upgrade step for each.
+NEW_DEFAULTS = {
+    "SampledSoftmax.__init__: `num_sampled` no longer defaults to 1024",
+    "from_model: `num_sampled` no longer defaults to 2048",
+}
+NEW_FLAG_DEFAULTS = {
+    program: {"--num_sampled has another default"}
+    for program in ("language_model", "playlist", "translate")
+}
 
 
 @pytest.mark.parametrize("version", INTERFACES)
 def test_released_names_take_the_same_arguments(version):
     present = signatures.public_names(inherited=True)
-    assert list(signatures.name_breaks(INTERFACES[version]["names"], present)) == []
+    breaks = signatures.name_breaks(INTERFACES[version]["names"], present)
+    assert set(breaks) - NEW_DEFAULTS == set()
 
 
 @pytest.mark.parametrize("version", INTERFACES)
@@ -33,7 +43,8 @@ def test_released_programs_keep_their_flags(program):
     present = programs.flags_of(program)
     for version, interface in INTERFACES.items():
         released = interface["flags"].get(program, {})
-        assert list(signatures.flag_breaks(released, present)) == [], version
+        breaks = signatures.flag_breaks(released, present)
+        assert set(breaks) == NEW_FLAG_DEFAULTS.get(program, set()), version
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,9 @@ class Run:
         keras.utils.set_random_seed(seed)
         model = Transformer(task.source_size, task.counts, options.HIDDEN_SIZE.value)
         model(tuple(map(tf.constant, batching.pad(task.train[:1]))))
-        self.model, self.proposal = model, method.proposal and method.proposal(model)
+        if task.former_ids is not None:
+            model.table.assign(tf.gather(model.table, task.former_ids))
+        self.model, self.sampler = model, method.sampler and method.sampler(task.counts)
         self.optimizer = method.optimizer(_schedule(self.steps))
         self.optimizer.build(model.trainable_variables)
 
@@ -70,7 +72,8 @@ class Run:
             hidden,
             self.model.table,
             self.model.bias,
-            num_sampled=self.method.num_sampled or len(self.task.counts),
+            num_sampled=self.method.num_sampled,
+            sampler=self.sampler,
             ignore_class=PAD,
             likely=tf.gather(self.lexicon, batch[0]) if self.method.translations else None,
         )
@@ -100,14 +103,12 @@ class Run:
     def _loss(self, batch: tuple[tf.Tensor, ...], classes: tf.Tensor) -> tf.Tensor:
         (labels, hidden), method = self._forward(batch), self.method
         table, bias, real = self.model.table, self.model.bias, labels != PAD
-        if method.num_sampled is None:
+        if method.is_dense:
             return losses.dense(LossInputs(labels, hidden, tf.cast(real, tf.float32), table, bias))
         seed = tf.stack([self.seed, tf.cast(self.optimizer.iterations, tf.int32)])
         likely = classes if method.max_classes else None
         if method.translations:
             likely = tf.gather(self.lexicon, batch[0])
-        elif self.proposal:
-            likely = self.proposal(hidden[real], method.num_sampled, seed)
         return sampled_seq_loss.sampled_softmax_loss(
             labels,
             hidden,
@@ -115,7 +116,7 @@ class Run:
             bias,
             num_sampled=method.num_sampled,
             ignore_class=PAD,
-            sampler=method.sampler,
+            sampler=self.sampler,
             seed=seed,
             likely=likely,
         )

@@ -10,6 +10,7 @@ import numpy as np
 import sampled_seq_loss
 from text_data import batching
 from text_data.batching import Batch, Example, Ids
+from text_data.vocabulary import PAD, UNKNOWN
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,11 +24,26 @@ class Task:
     batch_size: int
     epochs: int
     most_steps: int | None = None
+    former_ids: np.ndarray | None = None  # Of each target word, if they were shuffled.
 
     @property
     def steps(self) -> int:
         steps = self.epochs * math.ceil(len(self.train) / self.batch_size)
         return min(steps, self.most_steps or steps)
+
+    def shuffled(self) -> "Task":
+        """The same task with the target words numbered at random. Each keeps its first vector."""
+        kept = max(PAD, UNKNOWN) + 1
+        former = np.arange(len(self.counts))
+        np.random.default_rng(0).shuffle(former[kept:])
+        ids = np.argsort(former)
+        train, valid = (
+            [(*example[:-1], ids[example[-1]].tolist()) for example in part]
+            for part in (self.train, self.valid)
+        )
+        return dataclasses.replace(
+            self, train=train, valid=valid, counts=self.counts[former], former_ids=former
+        )
 
     def batches(self, seed: int, max_classes: int | None) -> Iterator[tuple[Batch, Ids]]:
         """Training batches without end, each with the classes of its part of the corpus.

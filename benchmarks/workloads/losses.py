@@ -16,7 +16,7 @@ Loss = Callable[[LossInputs], tf.Tensor]
 def sampled(
     inputs: LossInputs,
     *,
-    num_sampled: int = NUM_SAMPLED,
+    num_sampled: int | None = NUM_SAMPLED,
     sampler: sampled_seq_loss.Sampler | None = None,
     negatives: Literal["batch", "sequence"] = "batch",
     implementation: Literal["fused", "tf.nn"] = "fused",

@@ -13,7 +13,7 @@ _RESERVED = ("<pad>", "<unk>", "</s>")
 
 
 class Vocabulary:
-    """Every word of a corpus, most frequent first, as the default sampler expects.
+    """Every word of a corpus, most frequent first, as a shortlist and `--log_uniform` expect.
 
     The `further` words that the corpus lacks come last.
     """
@@ -31,6 +31,10 @@ class Vocabulary:
     def from_words(cls, words: Words) -> "Vocabulary":
         """The vocabulary with these `words`, without its counts."""
         return cls([words[len(_RESERVED) :]])
+
+    def alphabetical(self) -> "Vocabulary":
+        """The same words in alphabetical order, without their counts."""
+        return Vocabulary([sorted(self.words[len(_RESERVED) :])])
 
     def __len__(self) -> int:
         return len(self.words)

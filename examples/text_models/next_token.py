@@ -5,25 +5,23 @@ import tensorflow as tf
 
 import sampled_seq_loss
 from text_data.batching import Ids
-from text_data.vocabulary import PAD, Vocabulary
+from text_data.vocabulary import PAD
 from text_models.embedding import tied_embedding
 
 
 def make_model(
-    vocabulary: Vocabulary, hidden_size: int, num_sampled: int, sampler: sampled_seq_loss.Sampler
+    vocab_size: int,
+    hidden_size: int,
+    num_sampled: int | None,
+    sampler: sampled_seq_loss.Sampler | None,
 ) -> sampled_seq_loss.SequenceModel:
     """One GRU layer, with the output table tied to the input embedding."""
-    ids, embed = keras.Input([None], dtype="int32"), tied_embedding(len(vocabulary), hidden_size)
+    ids, embed = keras.Input([None], dtype="int32"), tied_embedding(vocab_size, hidden_size)
     # Padding comes last, so it reaches no real step and needs no mask.
     states = keras.layers.GRU(hidden_size, return_sequences=True)(embed(ids) * hidden_size**0.5)
     hidden = keras.layers.LayerNormalization()(keras.layers.Dense(hidden_size)(states))
     head = sampled_seq_loss.SampledSoftmax(
-        len(vocabulary),
-        num_sampled=num_sampled,
-        sampler=sampler,
-        tie_to=embed,
-        ignore_class=PAD,
-        bias_initializer=sampled_seq_loss.UnigramBias(vocabulary.counts),
+        vocab_size, num_sampled, sampler=sampler, tie_to=embed, ignore_class=PAD
     )
     return sampled_seq_loss.SequenceModel(keras.Model(ids, hidden), head)
 

@@ -76,4 +76,6 @@ class KerasLoop(FitLoop):
     ) -> None:
         super().__init__(examples, loss, max_tokens, clipnorm=1.0)
         sampling = options.sampling(loss, len(vocabulary))
-        self.compile(next_token.make_model(vocabulary, options.HIDDEN_SIZE.value, *sampling))
+        model = next_token.make_model(len(vocabulary), options.HIDDEN_SIZE.value, *sampling)
+        model.head.adapt(np.concatenate([ids[1:] for (ids,) in examples]))
+        self.compile(model)

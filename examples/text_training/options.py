@@ -15,7 +15,10 @@ TRAIN = flags.DEFINE_string("train", None, "The training file: UTF-8, gzipped if
 VALID = flags.DEFINE_string("valid", None, "The validation file. By default, a part of --train.")
 TOKENIZED = flags.DEFINE_bool("tokenized", False, "Split the text at white space only.")
 LOSS = flags.DEFINE_enum("loss", "sampled", ["sampled", "guided", "full"], "The training loss.")
-NUM_SAMPLED = flags.DEFINE_integer("num_sampled", 1024, "Negatives in a step.", lower_bound=1)
+NUM_SAMPLED = flags.DEFINE_integer(
+    "num_sampled", None, "Negatives in a step. By default the library chooses.", lower_bound=1
+)
+LOG_UNIFORM = flags.DEFINE_bool("log_uniform", False, "Draw them by each word's frequency rank.")
 HIDDEN_SIZE = flags.DEFINE_integer("hidden_size", 256, "The model's width.", 2, 8192)
 BATCH_SIZE = flags.DEFINE_integer(
     "batch_size", 128, "If given, the rows of a batch.", lower_bound=1
@@ -38,12 +41,13 @@ def loss_name() -> LossName:
     return cast(LossName, LOSS.value)
 
 
-def sampling(loss: LossName, vocab_size: int) -> tuple[int, sampled_seq_loss.Sampler]:
-    """The sample's size and its sampler. A sample of every class is the full softmax."""
+def sampling(loss: LossName, vocab_size: int) -> tuple[int | None, sampled_seq_loss.Sampler | None]:
+    """The sample's size and its sampler, or None for the library's own."""
     if loss == "guided":
         return NUM_SAMPLED.value, sampled_seq_loss.GuidedSampler()
-    size = NUM_SAMPLED.value if loss == "sampled" else vocab_size
-    return size, sampled_seq_loss.LogUniformSampler()
+    if loss == "full":  # A sample of every class is the full softmax.
+        return vocab_size, None
+    return NUM_SAMPLED.value, sampled_seq_loss.LogUniformSampler() if LOG_UNIFORM.value else None
 
 
 def max_tokens(saved: Settings) -> int | None:

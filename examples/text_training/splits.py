@@ -21,5 +21,5 @@ def describe(train: Sequence[Example], valid: Sequence[Example], vocab_size: int
     unknown = sum(example[-1].count(UNKNOWN) for example in valid)
     print(f"Training: {len(train):,} sequences, {tokens[0]:,} target tokens, V={vocab_size:,}")
     print(f"Validation: {tokens[1]:,} tokens; {unknown:,} are unknown words, and not scored")
-    if vocab_size <= (num_sampled := options.NUM_SAMPLED.value):
+    if vocab_size <= (num_sampled := options.NUM_SAMPLED.value or 0):
         print(f"V is within --num_sampled={num_sampled}, so the sampled loss is the full one")

@@ -37,9 +37,11 @@ class TransformerLoop(FitLoop):
             sampled_seq_loss.UnigramBias(target.counts)([len(target)])
         )
 
+        num_sampled, sampler = options.sampling(self.loss, len(target))
         trainer = sampled_seq_loss.from_model(
             self.network,
-            *options.sampling(self.loss, len(target)),
+            num_sampled,
+            sampler or sampled_seq_loss.UnigramSampler(target.counts),
             ignore_class=PAD,
             label_smoothing=choices.LABEL_SMOOTHING.value,
         )

@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras.src.trainers.compile_utils import CompileMetrics
 from tensorflow.python.distribute.distribute_lib import get_update_replica_id
 from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
-from tensorflow.python.eager.record import should_record_backprop
+from tensorflow.python.eager.record import could_possibly_record, should_record_backprop
 from tensorflow.python.ops.variables import PartitionedVariable
 
 from sampled_seq_loss.base.types import Gradient, Nested, Structure, Variable
@@ -35,6 +35,11 @@ def in_update() -> bool:
 def is_recorded(tensors: list[tf.Tensor]) -> bool:
     """Whether a gradient tape that is open now follows any of `tensors`."""
     return should_record_backprop(tensors)
+
+
+def under_tape() -> bool:
+    """Whether any gradient tape is open."""
+    return could_possibly_record()
 
 
 def keep_alive_with_graph(value: object) -> None:
@@ -177,6 +182,17 @@ class SignatureHook:
     def _default_save_signature(self: keras.Model) -> Callable[[Nested], tf.Tensor]:
         """Every SavedModel traces this. Keras's own takes a subclassed model's ids for floats."""
         return tf.function(lambda inputs: self(inputs), input_signature=self._serving_signature())
+
+
+class ExportHook:
+    """Extends a private part of `keras.Model`. Needs `_unsaved_variables`."""
+
+    def _trackable_children(
+        self: keras.Model, save_type: str = "checkpoint", **kwargs: object
+    ) -> dict[str, object]:
+        """A SavedModel must own each variable that its functions use, and a checkpoint need not."""
+        children = keras.Model._trackable_children(self, save_type, **kwargs)
+        return children | self._unsaved_variables() if save_type == "savedmodel" else children
 
 
 class BuildHook:

@@ -41,7 +41,10 @@ _OPTIONS = (
 
 
 def sampled_loss_function(
-    embeddings: TableLike, bias: TableLike | None, num_sampled: int, **options: Any
+    embeddings: TableLike,
+    bias: TableLike | None = None,
+    num_sampled: int | None = None,
+    **options: Any,
 ) -> LossFunction:
     """A `softmax_loss_function` that samples. Pass the projection's input as the logits.
 
@@ -49,7 +52,7 @@ def sampled_loss_function(
         embeddings: The `[V, H]` table: a tensor, a variable, or a list of consecutive blocks of
             its rows.
         bias: `[V]` in the same forms, or None.
-        num_sampled: The number of ids in a draw.
+        num_sampled: The number of ids in a draw. By default the library chooses.
         **options: `sampler`, `negatives`, `seed`, `likely`, `objective`, `label_smoothing`,
             `z_loss`, `remove_accidental_hits`, `similarity`, `temperature`, `soft_cap`,
             `exclude`, `max_tokens` and `training`. They go to `sampled_softmax_loss`.
@@ -78,9 +81,16 @@ class SampledLoss:
     """The drop-ins recognise it and hand it whole sequences, which some options need."""
 
     def __init__(self, **arguments: Any) -> None:
+        self._arguments = arguments
         self.on_sequences: Callable[..., tuple[tf.Tensor, Tokens]] = functools.partial(
             sampled_softmax_loss, **arguments
         )
+
+    def in_evaluation(self) -> "SampledLoss":
+        """The exact loss of a batch of any size, unless the caller has chosen `training`."""
+        if "training" in self._arguments:
+            return self
+        return SampledLoss(**self._arguments | {"training": False, "max_tokens": None})
 
     @without_autograph
     def __call__(self, labels: RaggedLike, logits: RaggedLike) -> DenseOrRagged:

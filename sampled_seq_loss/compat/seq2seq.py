@@ -8,6 +8,7 @@ import tensorflow as tf
 from sampled_seq_loss.base.checks import as_tensor
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, restore, serializable
 from sampled_seq_loss.base.names import ArgumentNames
+from sampled_seq_loss.base.private_apis import under_tape
 from sampled_seq_loss.base.replicas import count_replicas, share_of_replica, sum_over_replicas
 from sampled_seq_loss.base.tracing import without_autograph
 from sampled_seq_loss.base.types import Config, RaggedLike
@@ -96,7 +97,8 @@ class SequenceLoss(keras.losses.Loss):
         sum_over_timesteps: Reduces T, dividing by the number of non-zero weights.
         sum_over_batch: Reduces B in the same way. The two kinds of flag cannot be mixed.
         softmax_loss_function: Gets the N real tokens as `labels=` and `logits=`, and returns
-            their `[N]` losses. `sampled_loss_function` makes one.
+            their `[N]` losses. `sampled_loss_function` makes one. Unless that has `training` set,
+            it samples only under a gradient tape, so `evaluate` and validation are exact.
         name: The name of the loss, and the name scope of its ops.
 
     Examples:
@@ -133,10 +135,15 @@ class SequenceLoss(keras.losses.Loss):
         self, y_true: RaggedLike, y_pred: RaggedLike, sample_weight: RaggedLike | None = None
     ) -> tf.Tensor:
         """The loss of `[B, T]` ids or one-hot rows `y_true`, under `[B, T, V]` logits `y_pred`."""
+        function = self.softmax_loss_function
+        # Keras does not tell a loss whether it trains. TensorFlow 1 differentiates without a tape.
+        may_train = under_tape() or not tf.compat.v1.executing_eagerly_outside_functions()
+        if isinstance(function, SampledLoss) and not may_train:
+            function = function.in_evaluation()
         with tf.name_scope(self.name):
             weights = from_sample_weight(sample_weight)
             loss, shares = _sequence_loss(
-                y_pred, y_true, weights, self._flags, self.softmax_loss_function, _KERAS_NAMES
+                y_pred, y_true, weights, self._flags, function, _KERAS_NAMES
             )
             if loss.shape.rank or count_replicas() == 1:
                 return loss

@@ -1,6 +1,6 @@
 """The drop-in for `tf.compat.v1.losses`."""
 
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, TypeAlias
 
 import tensorflow as tf
 
@@ -59,7 +59,7 @@ def sparse_softmax_cross_entropy(
         embeddings: The `[V, H]` table: a tensor, a variable, or a list of consecutive blocks of
             its rows.
         bias: `[V]` in the same forms, or None.
-        num_sampled: The number of ids in a draw. `embeddings` needs it.
+        num_sampled: The number of ids in a draw. By default the library chooses.
         **options: Those of `sampled_loss_function`, such as `sampler` and `training`.
 
     Returns:
@@ -80,7 +80,7 @@ def sparse_softmax_cross_entropy(
     one_of("reduction", reduction, dict.fromkeys(_Reduction.all()))
     function = None
     if embeddings is not None:
-        function = sampled_loss_function(embeddings, bias, cast(int, num_sampled), **options)
+        function = sampled_loss_function(embeddings, bias, num_sampled, **options)
     elif bias is not None or num_sampled is not None or options:
         given = {"bias": bias, "num_sampled": num_sampled}
         names = [*(name for name, value in given.items() if value is not None), *options]

@@ -1,4 +1,4 @@
-"""What `sampling_report` and `fit` advise, in words."""
+"""What `sampling_report` advises, in words."""
 
 import math
 from collections.abc import Mapping
@@ -8,15 +8,6 @@ import numpy.typing as npt
 
 # From this cosine on, the models in docs/quality.md end within about 1% of the full softmax.
 _GOOD_COSINE = 0.97
-# An id is misplaced if it comes this often, and this many times as often as any sorted id could.
-_LEAST_COUNT, _EXCESS = 3, 10
-# Low ids are drawn often in any order, and many vocabularies reserve some.
-_HARMLESS_IDS = 256
-# A text dwells on a few rare words, so some misplaced labels are normal: from each number of
-# labels on, this share.
-_MISPLACED_SHARES = {0: 0.2, 1024: 0.1, 8192: 0.05}
-# The mean of log(V / id) is 1 for uniform labels, and 2 for a sorted catalogue with a flat tail.
-_LEAST_DEPTH = 1.8
 # The least share of the expected distinct labels that passes for independent.
 _LEAST_VARIETY = 0.8
 
@@ -24,43 +15,6 @@ ADVICE_ON_GUIDED = (
     "A guided gradient has no bias, so a cosine below 1 is noise that later steps average out. "
     "A sample of up to a twentieth of V adds little to the time of a step."
 )
-
-
-def advise_on_ids(labels: npt.NDArray[np.integer], vocab_size: int) -> list[str]:
-    """A warning if the labels do not suit the log-uniform sampler."""
-    evidence = describe_unsorted(labels, vocab_size)
-    if evidence is None:
-        return []
-    return [
-        f"{evidence} The default sampler seldom draws high ids. Pass "
-        "sampler=UnigramSampler(counts), with counts from count_labels, or sort the vocabulary "
-        "from most to least frequent."
-    ]
-
-
-def describe_unsorted(labels: npt.NDArray[np.integer], vocab_size: int) -> str | None:
-    """What shows that low ids are not the frequent ones, or None if nothing does."""
-    ids, counts = np.unique(labels, return_counts=True)
-    # In sorted order, id k has at most 1 / (k + 1) of the labels.
-    misplaced = (counts >= _LEAST_COUNT) & (counts > _EXCESS * len(labels) / (ids + 1.0))
-    misplaced &= ids >= min(_HARMLESS_IDS, vocab_size // 10)
-    normal_share = min(share for least, share in _MISPLACED_SHARES.items() if len(labels) >= least)
-    if counts[misplaced].sum() > normal_share * len(labels):
-        worst = np.argmax(counts * misplaced)
-        return (
-            f"The ids are not sorted by frequency: id {ids[worst]} is "
-            f"{counts[worst] / len(labels):.0%} of the labels."
-        )
-    # A table may have many more rows than there are classes in use.
-    in_use = ids[-1] + 1 if ids[-1] >= 2 * _HARMLESS_IDS else vocab_size
-    depths = np.log(in_use / (labels + 0.5))
-    highest_mean = depths.mean() + 3 * depths.std() / math.sqrt(len(labels))
-    if len(labels) > _LEAST_COUNT and highest_mean < _LEAST_DEPTH:
-        return (
-            "The ids are not sorted by frequency, or all are about equally frequent: the median "
-            f"label is {np.median(labels):.0f}, and the highest {ids[-1]}."
-        )
-    return None
 
 
 def advise_on_bursts(labels: npt.NDArray[np.integer], counts: npt.NDArray[np.float64]) -> list[str]:

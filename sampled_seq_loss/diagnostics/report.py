@@ -24,7 +24,6 @@ from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.diagnostics.advice import (
     ADVICE_ON_GUIDED,
     advise_on_bursts,
-    advise_on_ids,
     advise_on_size,
 )
 from sampled_seq_loss.losses.guided import Guided, guided_losses
@@ -38,7 +37,6 @@ from sampled_seq_loss.sampling.drawing import Sampling, draw
 from sampled_seq_loss.sampling.guided import GuidedSampler
 from sampled_seq_loss.sampling.in_batch import InBatchSampler
 from sampled_seq_loss.sampling.request import Sampler
-from sampled_seq_loss.sampling.samplers import LogUniformSampler
 
 
 class Row(NamedTuple):
@@ -86,7 +84,7 @@ def sampling_report(
     embeddings: Embeddings,
     bias: TableLike | None = None,
     *,
-    num_sampled: int | Sequence[int] = (256, 1024, 4096, 16384),
+    num_sampled: int | Sequence[int | None] | None = (256, 1024, 4096, 16384),
     weights: RaggedLike | None = None,
     lengths: TensorLike | None = None,
     ignore_class: int | None = None,
@@ -113,12 +111,11 @@ def sampling_report(
         embeddings: The `[V, H]` table: a tensor, a variable, a list of consecutive blocks of its
             rows, or a `ComputedTable`.
         bias: `[V]`, as a tensor, a variable or a list of blocks; or None.
-        num_sampled: The sample size to measure, or several.
+        num_sampled: The sample size to measure, or several. None is the loss's default.
         weights: A scalar, `[B, 1]` or `[B, T]` that scales each loss. Zero or False marks padding.
         lengths: `[B]`, the number of real steps in each row. Later steps are padding.
         ignore_class: A label that marks padding. It may be negative.
-        sampler: Draws the candidates. The default, `LogUniformSampler()`, needs ids sorted from
-            most to least frequent. For any other order pass a `UnigramSampler`.
+        sampler: Draws the candidates, as in the loss.
         negatives: Which tokens share a draw: those of the `"batch"`, of a `"sequence"` or of a
             `"timestep"`. With `"token"`, each has its own.
         seed: None, an int, a `keras.random.SeedGenerator` or a pair of ints. With a pair, as by
@@ -137,8 +134,8 @@ def sampling_report(
     Examples:
         >>> labels, hidden, table = [[999, 3, 999, 999]], tf.ones([1, 4, 8]), tf.eye(1000, 8)
         >>> report = sampling_report(labels, hidden, table, num_sampled=[16, 64])
-        >>> [row.num_sampled for row in report.rows], "UnigramSampler" in report.advice[0]
-        ([16, 64], True)
+        >>> [row.num_sampled for row in report.rows]
+        [16, 64]
     """
     if not tf.executing_eagerly():
         raise RuntimeError(
@@ -151,7 +148,7 @@ def sampling_report(
     layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
     padding = Padding(weights, lengths, ignore_class)
     comparison = _Comparison(*pack_inputs(labels, hidden, layer, padding, exclude))
-    by_size = {int(sampling.num_sampled): sampling for sampling in samplings}
+    by_size = {comparison.size_of(sampling): sampling for sampling in samplings}
     rows = tuple(comparison.measure(by_size[size]) for size in sorted(by_size))
     return SamplingReport(comparison.exact.mean, rows, comparison.advise(rows, sampler))
 
@@ -178,8 +175,11 @@ class _Comparison:
                 f"Received: a loss of {self.exact.mean}."
             )
 
+    def size_of(self, sampling: Sampling) -> int:
+        return int(sampling.size(self._projection.table.vocab_size, self._tokens))
+
     def measure(self, sampling: Sampling) -> Row:
-        size, exact = int(sampling.num_sampled), self.exact
+        size, exact = self.size_of(sampling), self.exact
         if size >= self._projection.table.vocab_size:
             return Row(size, exact.mean, 1.0, 1.0, 1.0)
         is_guided = isinstance(sampling.sampler, GuidedSampler)
@@ -191,11 +191,8 @@ class _Comparison:
 
     def advise(self, rows: Sequence[Row], sampler: Sampler | None) -> tuple[str, ...]:
         tokens, vocab_size, advice = self._tokens, self._projection.table.vocab_size, []
-        labels = tokens.labels[tokens.real_labels()].numpy()
-        if sampler is None or isinstance(sampler, LogUniformSampler):
-            advice = advise_on_ids(labels, vocab_size)
-        elif isinstance(sampler, InBatchSampler):
-            advice = advise_on_bursts(labels, sampler.counts)
+        if isinstance(sampler, InBatchSampler):
+            advice = advise_on_bursts(tokens.labels[tokens.real_labels()].numpy(), sampler.counts)
         if not np.any(self.exact.gradients[0]):
             return (
                 *advice,
@@ -223,7 +220,7 @@ class _Comparison:
         return self._differentiate(compute), calls[0].coverage()
 
     def _score(self, candidates: Candidates) -> tf.Tensor:
-        return score(self._tokens, self._projection, candidates, Scoring())
+        return score(self._tokens, self._projection, candidates, Scoring()).losses
 
     def _differentiate(self, compute: Callable[[], tf.Tensor]) -> _Result:
         sources = [self._tokens.hidden, *self._projection.table.shards]

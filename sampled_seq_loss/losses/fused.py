@@ -8,14 +8,14 @@ from sampled_seq_loss.base.gradients import WithBackward
 from sampled_seq_loss.base.indexing import take
 from sampled_seq_loss.base.tensors import drop, size_of
 from sampled_seq_loss.batch.tokens import Tokens
-from sampled_seq_loss.losses.objectives import Softmax
+from sampled_seq_loss.losses.objectives import Scored, Softmax
 from sampled_seq_loss.losses.products import Backward, candidate_products, read_rows
 from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.sampling.candidates import Candidates
 
 
-def fused_losses(projection: Projection, objective: Softmax, removes_hits: bool) -> tf.Tensor:
-    """The `[N]` sampled losses."""
+def fused_losses(projection: Projection, objective: Softmax, removes_hits: bool) -> Scored:
+    """Scores the labels against their candidates."""
     tokens, groups, candidates = objective.tokens, objective.groups, objective.candidates
     scorer, exclusion, runtime = projection.scorer, projection.exclusion, projection.runtime
     ids, drawn_at, label_at = candidates.distinct
@@ -54,7 +54,8 @@ def fused_losses(projection: Projection, objective: Softmax, removes_hits: bool)
         scorer.queries(tokens.hidden), scorer.keys(rows), take(offsets, drawn_at)
     )
     label_logits, _ = scorer.logits(label_products, take(offsets, label_at))
-    return objective.losses(label_logits, summary)
+    losses = objective.losses(label_logits, summary)
+    return Scored(losses, lambda: objective.estimates(label_logits, summary))
 
 
 class _Labels:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.gradients import WithBackward, opaque_gradient
 from sampled_seq_loss.base.seeds import next_seed
+from sampled_seq_loss.base.types import Size
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.blocks import Block
 from sampled_seq_loss.projection.collectors import Collected, collector_for
@@ -52,12 +53,11 @@ def guided_losses(
     labels = _without_padding(tokens)
 
     sums, sizes = _survey(softmax, labels, _importance(tokens))
-    drawn, factors = draw_by_priority(
-        sizes, labels, int(sampling.num_sampled), next_seed(sampling.seed)
-    )
+    num_sampled = sampling.size(projection.table.vocab_size, tokens)
+    drawn, factors = draw_by_priority(sizes, labels, num_sampled, next_seed(sampling.seed))
     kept, log_total = projection.listed(tf.concat([drawn, labels], 0)), sums.total.result()
     factors = tf.gather(factors, kept.ids)
-    origin = _typical_key(projection, sizes, int(sampling.num_sampled))
+    origin = _typical_key(projection, sizes, num_sampled)
 
     @opaque_gradient
     def with_sampled_gradient(_: tf.Tensor, rows: tf.Tensor, offsets: tf.Tensor) -> WithBackward:
@@ -77,7 +77,7 @@ def guided_losses(
     return Guided(losses, softmax, kept.without_gradient(), log_total)
 
 
-def _typical_key(projection: Projection, sizes: tf.Tensor, num_sampled: int) -> tf.Tensor | None:
+def _typical_key(projection: Projection, sizes: tf.Tensor, num_sampled: Size) -> tf.Tensor | None:
     """The mean key of the classes at the edge of the sample. It does not depend on the draw.
 
     A trained table's rows share a large part, which the exact gradient of the queries cancels. A
@@ -86,7 +86,7 @@ def _typical_key(projection: Projection, sizes: tf.Tensor, num_sampled: int) -> 
     """
     if not projection.scorer.is_linear:
         return None
-    count = min(num_sampled + _KEYS_IN_ORIGIN, projection.table.vocab_size)
+    count = tf.minimum(num_sampled + _KEYS_IN_ORIGIN, projection.table.vocab_size)
     ids = tf.math.top_k(sizes, count).indices[-_KEYS_IN_ORIGIN:]
     rows, _ = projection.table.read(ids, projection.scorer.dtype)
     return tf.stop_gradient(tf.reduce_mean(projection.scorer.keys(rows), 0))

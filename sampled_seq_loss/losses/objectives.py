@@ -1,6 +1,7 @@
 """What a token's loss is, given the logits of its true classes and of its candidates."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -14,6 +15,13 @@ from sampled_seq_loss.sampling.candidates import Candidates
 
 # Some `[N]` numbers, and the function from their gradients to that of the `[N, S]` logits.
 Summary = tuple[list[tf.Tensor], Callable[..., tf.Tensor]]
+
+
+class Scored(NamedTuple):
+    """The result of a sampled objective."""
+
+    losses: tf.Tensor  # [N]
+    estimate: Callable[[], tf.Tensor]  # Gives `Softmax.estimates`, which few callers need.
 
 
 class Softmax:
@@ -50,9 +58,15 @@ class Softmax:
         losses = self._cross_entropies(label_logits, summary)
         if not self.z_loss:
             return losses
+        return losses + self.z_loss * tf.square(self._log_total(label_logits, summary))
+
+    def estimates(self, label_logits: tf.Tensor, summary: list[tf.Tensor]) -> tf.Tensor:
+        """The `[N]` cross-entropies of the full softmax, as far as the sample tells."""
+        return self._log_total(label_logits, summary) - self.tokens.mean_over_labels(label_logits)
+
+    def _log_total(self, label_logits: tf.Tensor, summary: list[tf.Tensor]) -> tf.Tensor:
         # The labels are there for certain, so without a correction this estimates Z without bias.
-        log_total = tf.reduce_logsumexp(tf.stack([summary[0], self._log_sum(label_logits)]), 0)
-        return losses + self.z_loss * tf.square(log_total)
+        return tf.reduce_logsumexp(tf.stack([summary[0], self._log_sum(label_logits)]), 0)
 
     def _cross_entropies(self, label_logits: tf.Tensor, summary: list[tf.Tensor]) -> tf.Tensor:
         tokens, (log_mass, *smoothing_terms) = self.tokens, summary
@@ -116,6 +130,10 @@ class NoiseContrast(Softmax):
         # As in TensorFlow, each of k true classes is a positive with probability 1 / k.
         as_noise = tokens.mean_over_labels(tf.math.softplus(corrected))
         return losses + (tokens.count_labels() - 1) * as_noise
+
+    def estimates(self, label_logits: tf.Tensor, summary: list[tf.Tensor]) -> tf.Tensor:
+        """NCE teaches a model to keep Z at 1."""
+        return -self.tokens.mean_over_labels(label_logits)
 
 
 OBJECTIVES: dict[Objective, type[Softmax]] = {"softmax": Softmax, "nce": NoiseContrast}

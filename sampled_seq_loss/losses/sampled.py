@@ -23,7 +23,9 @@ from sampled_seq_loss.batch.padding import Padding
 from sampled_seq_loss.batch.reduction import is_sum, names_for, reduce
 from sampled_seq_loss.losses.guided import guided_losses
 from sampled_seq_loss.losses.scoring import (
+    Estimate,
     Inspected,
+    Observed,
     Scoring,
     read_training,
     sampled_or_exact,
@@ -43,7 +45,7 @@ def sampled_softmax_loss(
     embeddings: Embeddings,
     bias: TableLike | None = None,
     *,
-    num_sampled: int,
+    num_sampled: int | None = None,
     weights: RaggedLike | None = None,
     lengths: TensorLike | None = None,
     ignore_class: int | None = None,
@@ -86,15 +88,15 @@ def sampled_softmax_loss(
             rows, or a `ComputedTable`.
         bias: `[V]`, as a tensor, a variable or a list of blocks; or None.
         num_sampled: S, the number of ids in a draw. From V on, the loss is the full softmax.
-            With `likely` it may be 0.
+            With `likely` it may be 0. By default the loss is exact up to V=16,384, and beyond
+            that S is a tenth of V, from 4,096 to 8,192.
         weights: A scalar, `[B, 1]` or `[B, T]` that scales each loss. Zero or False marks padding.
         lengths: `[B]`, the number of real steps in each row. Later steps are padding.
         ignore_class: A label that marks padding. It may be negative.
         max_tokens: The most real tokens that a batch may have. Under XLA the call then pays for
             that many, and not for all `B * T` positions.
-        sampler: Draws the candidates. The default, `LogUniformSampler()`, needs ids sorted from
-            most to least frequent. For any other order pass a `UnigramSampler`, or a
-            `GuidedSampler`.
+        sampler: Draws the candidates. The default follows the model's own predictions for a few
+            of the tokens, so it needs no counts and takes ids in any order.
         negatives: Which tokens share a draw: those of the `"batch"`, of a `"sequence"` or of a
             `"timestep"`. With `"token"`, each has its own.
         seed: None or an int gives new negatives at every call, and an int is reproducible outside
@@ -154,12 +156,21 @@ def sampled_softmax_loss(
     if isinstance(reduction, Inspected):
         return reduction.exact_losses(tokens, projection, scoring.penalties), tokens
 
+    vocab_size = projection.table.vocab_size
+    samples = False if sampling.is_exact(vocab_size) else training
+    observer = reduction if isinstance(reduction, Observed) else None
+
     def sampled(projection: Projection) -> tf.Tensor:
         if isinstance(sampler, GuidedSampler):  # It draws from the scores, so those come first.
             return guided_losses(tokens, projection, sampling, scoring.penalties).losses
         candidates = draw(tokens, projection, sampling, training)
-        return score(tokens, projection, candidates, scoring)
+        scored = score(tokens, projection, candidates, scoring)
+        if observer is not None:
+            observer.tell(Estimate(scored.estimate(), int(sampling.size(vocab_size, tokens))))
+        return scored.losses
 
-    samples = training if num_sampled < projection.table.vocab_size else False
     losses = sampled_or_exact(samples, sampled, tokens, projection, scoring, is_sum(reduction))
+    scores_all = samples is False or isinstance(sampler, GuidedSampler)
+    if observer is not None and scores_all and any(scoring.penalties):
+        observer.tell(Estimate(losses, vocab_size))
     return reduce(losses, tokens, reduction, normalizer)

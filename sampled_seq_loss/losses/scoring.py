@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +14,7 @@ from sampled_seq_loss.batch.reduction import Unreduced
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.losses import reference
 from sampled_seq_loss.losses.fused import fused_losses
-from sampled_seq_loss.losses.objectives import OBJECTIVES
+from sampled_seq_loss.losses.objectives import OBJECTIVES, Scored
 from sampled_seq_loss.projection.computed import ComputedTable
 from sampled_seq_loss.projection.exact import exact_losses
 from sampled_seq_loss.projection.inputs import Projection
@@ -94,18 +94,33 @@ class Inspected(Unreduced):
     exact_losses: Callable[[Tokens, Projection, Penalties], tf.Tensor]
 
 
+class Estimate(NamedTuple):
+    """What a training loss that is not the cross-entropy tells of it."""
+
+    cross_entropies: tf.Tensor  # [N], rough
+    classes_scored: int  # For each token, which says what the loss cost.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Observed(Unreduced):
+    """An `Unreduced` whose caller is told whenever the losses are not the cross-entropies."""
+
+    tell: Callable[[Estimate], None]
+
+
 def score(
     tokens: Tokens, projection: Projection, candidates: Candidates, scoring: Scoring
-) -> tf.Tensor:
-    """The `[N]` sampled losses."""
+) -> Scored:
+    """Scores the labels against their candidates."""
     if scoring.implementation == "tf.nn":
         losses = reference.reference_losses(
             tokens, projection, candidates, scoring.objective, scoring.removes_hits
         )
+        scored = Scored(losses, lambda: losses)
     else:
         objective = OBJECTIVES[scoring.objective](tokens, candidates, scoring.penalties)
-        losses = fused_losses(projection, objective, scoring.removes_hits)
-    return nan_where(losses, candidates.bad)
+        scored = fused_losses(projection, objective, scoring.removes_hits)
+    return scored._replace(losses=nan_where(scored.losses, candidates.bad))
 
 
 def sampled_or_exact(

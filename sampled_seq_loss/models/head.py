@@ -43,6 +43,7 @@ from sampled_seq_loss.projection.inputs import OutputLayer, read_projection
 from sampled_seq_loss.projection.logits import check_logit_options
 from sampled_seq_loss.projection.table import check_vocab_size
 from sampled_seq_loss.sampling.bias import UnigramBias
+from sampled_seq_loss.sampling.counting import count_in
 from sampled_seq_loss.sampling.drawing import check_sampling
 from sampled_seq_loss.sampling.frequencies import Floats, require_classes
 from sampled_seq_loss.sampling.guided import GuidedSampler, refuse_computed_rows
@@ -88,17 +89,18 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
 
     Args:
         vocab_size: V, the number of classes.
-        num_sampled: S, the number of ids in a draw. It may be 0 if the loss gets `likely`.
-        sampler: Draws the candidates. The default, `LogUniformSampler()`, needs ids sorted from
-            most to least frequent; for any other order pass a `UnigramSampler` or a
-            `GuidedSampler`. To be saved, one of your own must be a registered function, or a
-            registered class with `get_config` and `from_config`.
+        num_sampled: S, the number of ids in a draw. It may be 0 if the loss gets `likely`. By
+            default the loss is exact up to V=16,384, and beyond that S is a tenth of V, from 4,096
+            to 8,192.
+        sampler: Draws the candidates. The default takes ids in any order. It follows the model's
+            own predictions, or after `adapt` the counts. To be saved, one of your own must be a
+            registered function, or a registered class with `get_config` and `from_config`.
         tie_to: A `keras.layers.Embedding` whose table the layer uses, in place of its own. The
             embedding stays the owner: the table is among its variables, not the layer's. With
             a `ReversibleEmbedding`, the layer takes its cap, and its reverse table if it has one.
         tower: A Keras layer from `[n]` ids to `[n, H]` vectors, which computes the table's rows.
-            A training step calls it once, on the distinct labels and candidates. The body may
-            call the same layer on its inputs. It goes with neither `tie_to` nor a `GuidedSampler`.
+            A training step calls it on few ids, as with a `ComputedTable`. The body may call the
+            same layer on its inputs. It goes with neither `tie_to` nor a `GuidedSampler`.
         use_bias: Whether to add a `[V]` bias.
         negatives: Which tokens share a draw: those of the `"batch"`, of a `"sequence"` or of a
             `"timestep"`. With `"token"`, each has its own.
@@ -117,8 +119,8 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.
         exclude: A list of ids that get no probability. Their logits are -1e30. -1 is filling.
         embeddings_initializer: For the layer's own `[V, H]` table.
-        bias_initializer: By default `UnigramBias` with the counts of a `UnigramSampler` or an
-            `InBatchSampler`, and with any other sampler zeros, or for NCE `-ln V`.
+        bias_initializer: By default zeros, until `adapt`. Without `tie_to`, it is `UnigramBias`
+            with the counts of a `UnigramSampler` or an `InBatchSampler`, or else for NCE `-ln V`.
         embeddings_regularizer: For the layer's own table. It makes the table's gradient dense.
         bias_regularizer: For the bias.
         embeddings_constraint: For the layer's own table. It costs every row at each step.
@@ -131,7 +133,7 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         bias: The `[V]` bias, or None.
 
     Examples:
-        >>> head = SampledSoftmax(40000, num_sampled=64, ignore_class=0)
+        >>> head = SampledSoftmax(40000, ignore_class=0)
         >>> labels, hidden = [[3, 1, 0]], tf.zeros([1, 3, 8])
         >>> head(hidden).shape.as_list()
         [1, 3, 40000]
@@ -142,7 +144,7 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
     def __init__(
         self,
         vocab_size: int,
-        num_sampled: int = 1024,
+        num_sampled: int | None = None,
         *,
         sampler: Sampler | None = None,
         tie_to: keras.layers.Embedding | None = None,
@@ -189,7 +191,9 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         check_logit_options(similarity, temperature, soft_cap)
         if seed is not None and not (is_integer(seed) and -(2**63) <= seed < 2**63):
             raise ValueError(f"`seed` must be None or an int of 64 bits. Received: {seed!r}.")
-        self.vocab_size, self.num_sampled = int(vocab_size), int(num_sampled)
+        self.vocab_size = int(vocab_size)
+        self.num_sampled = None if num_sampled is None else int(num_sampled)
+        self._adapted: UnigramSampler | None = None
         self.sampler, self.negatives, self.seed = sampler, negatives, seed
         self.use_bias, self.ignore_class, self.max_tokens = use_bias, ignore_class, max_tokens
         self.objective, self.similarity, self.temperature = objective, similarity, temperature
@@ -274,8 +278,11 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
     def _start_of_bias(self) -> InitializerLike:
         if self.bias_initializer is not None:
             return self.bias_initializer
-        counts = _counts_of(self.sampler)
-        if counts is not None:
+        if self._adapted is not None:
+            return UnigramBias(self._adapted.counts, self.temperature)
+        if self.tie_to is not None:  # Its table may be trained, and know the frequencies.
+            return "zeros"
+        if (counts := _counts_of(self.sampler)) is not None:
             return UnigramBias(counts, self.temperature)
         if self.objective == "nce":  # It takes the logits for normalised log-probabilities.
             return keras.initializers.Constant(-math.log(self.vocab_size) * self.temperature)
@@ -287,6 +294,43 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         return self.add_weight(
             name=name, shape=shape, initializer=initializer, autocast=False, **options
         )
+
+    def adapt(self, labels: tf.data.Dataset | RaggedLike) -> None:
+        """Counts the labels in one pass, for the default sampler and for the start of the bias.
+
+        The bias starts at the log of each class's frequency, so the model need not learn those.
+        A bias that is trained, loaded, frozen or from `bias_initializer` stays as it is, and so
+        does a `sampler` that you named. A `.keras` file keeps the counts.
+
+        Args:
+            labels: Ids, dense or ragged; or a finite `tf.data.Dataset` of `y`, `(x, y)` or
+                `(x, y, sample_weight)`. `ignore_class` and a weight of zero mark padding.
+
+        Examples:
+            >>> head = SampledSoftmax(4, ignore_class=0)
+            >>> head.adapt([[3, 1, 3], [3, 2, 0]])
+            >>> round(float(tf.nn.softmax(head(tf.zeros([1, 8])))[0, 3]), 2)
+            0.55
+        """
+        if not tf.executing_eagerly():
+            raise RuntimeError(
+                "`adapt` must run eagerly. Received: a call inside a tf.function or a graph."
+            )
+        counts = count_in("`labels`", labels, self.vocab_size, self.ignore_class)
+        if not counts.any():
+            raise ValueError("`labels` must have a real token. Received: nothing but padding.")
+        restarts = self.built and self._has_untouched_bias()
+        self._adapted = UnigramSampler(counts)
+        if restarts:
+            self.bias.assign(self._first_bias())
+
+    def _has_untouched_bias(self) -> bool:
+        if self.bias is None or self.bias_initializer is not None or not self.bias.trainable:
+            return False
+        return np.array_equal(self.bias.numpy(), self._first_bias())
+
+    def _first_bias(self) -> tf.Tensor:
+        return keras.initializers.get(self._start_of_bias())(self.bias.shape, self.bias.dtype)
 
     @property
     def embeddings(self) -> keras.Variable | tf.Tensor:
@@ -390,6 +434,8 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
                 "all logits. Put it on the last layer of the body.",
                 stacklevel=2,
             )
+        if self.sampler is None and options.get("sampled_values") is None:
+            settings["sampler"] = self._adapted
         table = self._embeddings(training)
         if training is not False and "seed" not in options:
             settings["seed"] = tf.stack([self._first_seed.value, self._draws.value])
@@ -427,6 +473,8 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         for name, unset in _OPTIONAL.items():
             if config[name] == unset:
                 del config[name]
+        if self._adapted is not None:
+            config["adapted"] = self._adapted
         if self._reads_reverse_table:
             config["reverse_table"] = True
         own = self._own_variables() if self.built else {}
@@ -447,7 +495,9 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
             name: restore(config[name]) for name in (*_OBJECTS, *_RULES) if name in config
         }
         reverse_table, frozen = config.pop("reverse_table", False), config.pop("frozen", ())
+        adapted = config.pop("adapted", None)
         layer = cls(**config)
+        layer._adapted = None if adapted is None else restore(adapted)
         layer._frozen = tuple(frozen)
         # What was saved holds, even where a new head would follow its tie: those of 0.1.0 did not.
         layer.soft_cap, layer._reads_reverse_table = config.get("soft_cap"), reverse_table

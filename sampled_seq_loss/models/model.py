@@ -12,7 +12,7 @@ from sampled_seq_loss.base.checks import as_tensor, require_bool
 from sampled_seq_loss.base.guards import deferring_guards, fail_if
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, restore, serializable
 from sampled_seq_loss.base.names import MODEL_NAMES
-from sampled_seq_loss.base.private_apis import BuildHook, layers_of, pass_masks_on
+from sampled_seq_loss.base.private_apis import BuildHook, ExportHook, layers_of, pass_masks_on
 from sampled_seq_loss.base.replicas import call_unless, logs_of_all_replicas, share_of_replica
 from sampled_seq_loss.base.runtime import current_runtime
 from sampled_seq_loss.base.types import Config, DenseOrRagged, Flag, Gradient, Nested, Shape
@@ -20,12 +20,11 @@ from sampled_seq_loss.batch.padding import from_sample_weight
 from sampled_seq_loss.batch.reduction import Unreduced, reduce
 from sampled_seq_loss.batch.sequences import is_ragged
 from sampled_seq_loss.batch.tokens import Tokens
-from sampled_seq_loss.losses.scoring import Inspected
+from sampled_seq_loss.losses.scoring import Estimate, Inspected, Observed
 from sampled_seq_loss.models.bad_input import BadInputCheck
 from sampled_seq_loss.models.evaluation import MetricLike, TokenMetrics
 from sampled_seq_loss.models.findings import Logs, StepFunction, StepWarning
 from sampled_seq_loss.models.head import SampledSoftmax
-from sampled_seq_loss.models.id_order import IdOrderCheck
 from sampled_seq_loss.models.mistakes import (
     warn_of_double_projection,
     warn_of_first_step_only,
@@ -50,12 +49,14 @@ from sampled_seq_loss.models.serving import Serving
 from sampled_seq_loss.models.sharing import find_shared, with_shared
 from sampled_seq_loss.models.step_check import Step, StepCheck
 from sampled_seq_loss.models.tower import Tower
+from sampled_seq_loss.models.training_loss import PROBED_TOKENS, ExactLosses, TrainingLoss
 from sampled_seq_loss.models.tying import read_width
 from sampled_seq_loss.optimizers.decay import exclude_positions, undecayed_positions
 from sampled_seq_loss.optimizers.loss_scaling import RowLossScaleOptimizer
 from sampled_seq_loss.optimizers.preparing import merge_for
 from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.projection.targets import Penalties
+from sampled_seq_loss.sampling.samplers import UnigramSampler
 from sampled_seq_loss.search.standing import Standing, losses_and_standing
 
 # What Keras gives for the loss and the metrics depends on their number, and on `return_dict`.
@@ -71,10 +72,11 @@ class _Untracked:
     any_length: bool  # The body does not say how long its inputs are.
     metrics: TokenMetrics
     check: StepCheck | None
-    id_order: IdOrderCheck
     bad_input: BadInputCheck = dataclasses.field(default_factory=BadInputCheck)
     next_item: NextItemChecks = dataclasses.field(default_factory=NextItemChecks)
     inputs: Specs | None = None
+    training_loss: TrainingLoss | None = None
+    traced_counts: UnigramSampler | None = None  # Those of `adapt` in the training step.
 
 
 class _Scored(NamedTuple):
@@ -85,6 +87,8 @@ class _Scored(NamedTuple):
     losses: tf.Tensor  # [N]
     tokens: Tokens
     standing: Standing | None  # Only for ranking metrics.
+    estimate: Estimate | None  # Only if `losses` are not the cross-entropies.
+    exact_losses: ExactLosses
 
     def share_of_all_replicas(self) -> tf.Tensor:
         """This replica's part of the whole batch's loss."""
@@ -98,11 +102,12 @@ class _Scored(NamedTuple):
 
 
 @serializable
-class SequenceModel(BuildHook, Serving):
+class SequenceModel(BuildHook, ExportHook, Serving):
     """A body and a `SampledSoftmax` head, for `compile`, `fit`, `evaluate` and `predict`.
 
-    `fit` samples, and logs only that loss. `evaluate` and validation give the exact loss and the
-    metrics, as means over the real tokens of all batches. `predict` and calls give logits.
+    `fit` samples, and logs a close estimate of the cross-entropy. `evaluate` and validation give
+    the exact one and the metrics, as means over the real tokens of all batches. `predict` and
+    calls give logits.
 
     Labels are `[B, T]`, one for each step, or `[B]` for the item after each row's last real step.
 
@@ -123,7 +128,7 @@ class SequenceModel(BuildHook, Serving):
         >>> from sampled_seq_loss import Perplexity
         >>> embed = keras.layers.Embedding(1000, 8, mask_zero=True)
         >>> body = keras.Sequential([keras.Input([None], dtype="int32"), embed])
-        >>> model = SequenceModel(body, SampledSoftmax(1000, num_sampled=64, tie_to=embed))
+        >>> model = SequenceModel(body, SampledSoftmax(1000, tie_to=embed))
         >>> model.compile("adam", metrics=[Perplexity()], run_eagerly=True)
         >>> x, y = tf.constant([[1, 7, 0]]), tf.constant([[7, 2, 0]])
         >>> sorted(model.fit(x, y, validation_data=(x, y), verbose=0).history)
@@ -169,7 +174,6 @@ class SequenceModel(BuildHook, Serving):
             any_length=declared_inputs(body) is None,
             metrics=TokenMetrics(None, None),
             check=StepCheck() if check_finite else None,
-            id_order=IdOrderCheck(head),
         )
         # A built model takes no more layers or metrics, which a subclass may be about to add.
         if declared_inputs(body) is not None and type(self) is SequenceModel:
@@ -256,6 +260,7 @@ class SequenceModel(BuildHook, Serving):
         if self.optimizer is not given:  # Keras added its own loss scaling.
             self.optimizer = RowLossScaleOptimizer(given, name=self.optimizer.name)
         self._untracked.metrics = token_metrics
+        self._untracked.training_loss = TrainingLoss(self.distribute_strategy)
 
     def _read_metrics(
         self, metrics: Sequence[MetricLike] | None, weighted_metrics: Sequence[MetricLike] | None
@@ -274,9 +279,9 @@ class SequenceModel(BuildHook, Serving):
                 "Keras's `fit` does not run under ParameterServerStrategy. Call "
                 "sampled_softmax_loss in a step that a ClusterCoordinator schedules."
             )
-        history = super().fit(*args, **kwargs)
-        self._untracked.id_order.judge()
-        return history
+        if self._untracked.training_loss is not None:
+            self._untracked.training_loss.reset()
+        return super().fit(*args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Results:
         """The exact loss and the metrics. The arguments are Keras's."""
@@ -305,11 +310,13 @@ class SequenceModel(BuildHook, Serving):
             loss = self.optimizer.scale_loss(scored.share_of_all_replicas())
         variables = self.trainable_weights
         gradients, of_outputs = tape.gradient(loss, [variables, recording.outputs])
-        state.id_order.inspect(scored.tokens)
+        logged = self._log(scored)
         skips: Flag = False
         if compiled:  # A guard of a loss that fails makes that loss NaN.
             in_doubt = tf.math.is_nan(scored.mean + sum(scored.added)) | recording.has_bad_ids
             skips = state.bad_input.inspect(guards, in_doubt)
+            # Never true. Unless the update waits for what reads the table, XLA copies the table.
+            skips |= logged < 0 if scored.estimate is not None else False
         if state.check is not None:
             step = Step(
                 x, recording, scored.losses, scored.tokens, scored.added, gradients, of_outputs
@@ -330,21 +337,23 @@ class SequenceModel(BuildHook, Serving):
 
     def test_step(self, data: Nested) -> Logs:
         scored = self._score(data, training=False)
+        self._log(scored)
         self._untracked.metrics.update(scored.losses, scored.standing, scored.tokens, self.head)
         return logs_of_all_replicas(self.metrics)
 
     def make_train_function(self, force: bool = False) -> None:
-        if not force and self.train_function is not None:
+        state, strategy = self._untracked, self.distribute_strategy
+        is_current = self.train_function is not None and state.traced_counts is self.head._adapted
+        if is_current and not force:
             return
-        if not self.head.num_sampled and self.likely is None and type(self.head) is SampledSoftmax:
+        if self.head.num_sampled == 0 and self.likely is None and type(self.head) is SampledSoftmax:
             raise ValueError(
                 "Without `likely`, `num_sampled` must be 1 or more. Received: 0 in the head. Give "
                 "the SequenceModel a `likely` layer, or the head a sample size."
             )
         super().make_train_function(True)
-        state, strategy = self._untracked, self.distribute_strategy
-        function = state.id_order.warning(self.train_function, strategy)
-        function = state.next_item.padded_last_step.warning(function, strategy)
+        state.traced_counts = self.head._adapted
+        function = state.next_item.padded_last_step.warning(self.train_function, strategy)
         if self.jit_compile:
             function = state.bad_input.raising(function, strategy)
         self.train_function = state.check.raising(function, strategy) if state.check else function
@@ -362,7 +371,7 @@ class SequenceModel(BuildHook, Serving):
             self.test_function = function
 
     def _score(self, data: Nested, training: bool) -> _Scored:
-        """Runs the body and the loss, and logs this replica's share."""
+        """Runs the body and the loss."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         if y is None or keras.tree.is_nested(y):
             raise ValueError(
@@ -373,8 +382,23 @@ class SequenceModel(BuildHook, Serving):
         y, hidden = self._line_up(x, y, self(x, training=training, logits=False), weights)
         likely = self.likely(x) if training and self.likely is not None else None
         # An override of `loss` may do anything with the tokens' losses.
-        reduction = Unreduced(MODEL_NAMES, summed=type(self.head).loss is SampledSoftmax.loss)
+        is_plain = type(self.head).loss is SampledSoftmax.loss
         standings: list[Standing] = []
+        estimates: list[Estimate] = []
+        reduction: Unreduced = Observed(MODEL_NAMES, summed=is_plain, tell=estimates.append)
+
+        def exact_losses(picked: tf.Tensor) -> tuple[tf.Tensor, Tokens]:
+            budget = {"max_tokens": PROBED_TOKENS} if tokens.runtime.compiled else {}
+            unreduced = Unreduced(MODEL_NAMES)
+            return self.head.loss(
+                y,
+                hidden,
+                training=False,
+                weights=picked,
+                likely=None,
+                reduction=unreduced,
+                **budget,
+            )
 
         def rank(tokens: Tokens, projection: Projection, penalties: Penalties) -> tf.Tensor:
             seen = seen_ids(self.seen, x, self.body, self.head)
@@ -393,9 +417,27 @@ class SequenceModel(BuildHook, Serving):
             fail_if(tokens.any_invalid(), _UNEXPLAINED)
         mean = reduce(losses, tokens, "mean")
         added = [tf.reduce_sum(tf.cast(term, mean.dtype)) for term in self.losses]
+        estimate = estimates[-1] if estimates and training else None
+        if estimate is not None and not is_plain:
+            estimate = estimate._replace(cross_entropies=losses)
+        standing = standings[-1] if standings else None
+        return _Scored(mean, added, losses, tokens, standing, estimate, exact_losses)
+
+    def _log(self, scored: _Scored) -> tf.Tensor:
+        """Adds this replica's share to the logged loss, and returns its cross-entropy."""
+        mean, tokens, training_loss = scored.mean, scored.tokens, self._untracked.training_loss
+        if scored.estimate is not None and training_loss is not None:
+            found = training_loss.mean(
+                scored.estimate, tokens, scored.exact_losses, self.head, self.optimizer.iterations
+            )
+            mean = tf.where(tf.math.is_finite(mean), found, mean)
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
-        tracker.update_state(mean + sum(added), sample_weight=tf.reduce_sum(tokens.weights))
-        return _Scored(mean, added, losses, tokens, standings[-1] if standings else None)
+        tracker.update_state(mean + sum(scored.added), sample_weight=tf.reduce_sum(tokens.weights))
+        return mean
+
+    def _unsaved_variables(self) -> dict[str, tf.Variable]:
+        training_loss = self._untracked.training_loss
+        return {} if training_loss is None else {"training_loss": training_loss.state}
 
     def _line_up(
         self, x: Nested, y: DenseOrRagged, hidden: DenseOrRagged, weights: DenseOrRagged | None

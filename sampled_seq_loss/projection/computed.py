@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import TypeAlias
 
+import keras
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import as_tensor
@@ -29,8 +30,9 @@ _IDS_PER_CALL = 2**16
 class ComputedTable:
     """Stands for `embeddings` where a model computes each class's vector, as an item tower does.
 
-    A sampled loss calls `function` once, on the distinct labels and candidates, so its cost does
-    not follow V. The exact loss, ranking and decoding call it on all ids. To do that once for many
+    A sampled loss calls `function` on the distinct labels and candidates, so its cost does not
+    follow V. The default sampler first calls it without a gradient, on the labels and 2S to 4S
+    further ids. The exact loss, ranking and decoding call it on all ids. To do that once for many
     batches, pass the result of `rows()` as `embeddings`.
 
     Args:
@@ -106,6 +108,7 @@ class _Computed:
     bias: Bias
     hidden_size: int
     dtype: tf.DType
+    is_stored = False
 
     @property
     def vocab_size(self) -> int:
@@ -118,6 +121,11 @@ class _Computed:
     def read(self, ids: tf.Tensor, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
         rows = self._fitting(self.given._rows_of(ids))
         return tf.cast(rows, dtype), self.bias.read(ids, dtype)
+
+    def glance(self, ids: tf.Tensor | None, dtype: tf.DType) -> tuple[list[tf.Tensor], tf.Tensor]:
+        with keras.StatelessScope():  # Or a tower's moving averages would count these rows.
+            rows, bias = self.read(tf.range(self.vocab_size) if ids is None else ids, dtype)
+        return [tf.stop_gradient(rows)], tf.stop_gradient(bias)
 
     def whole_bias(self, dtype: tf.DType) -> tf.Tensor:
         return self.bias.whole(dtype)

@@ -37,11 +37,18 @@ class Table(Protocol):
         """The type of the rows."""
 
     @property
+    def is_stored(self) -> bool:
+        """Whether a row costs no more than reading it."""
+
+    @property
     def shards(self) -> Sequence[Shard]:
         """All rows, in consecutive blocks of known sizes, for a pass over every class."""
 
     def read(self, ids: tf.Tensor, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
         """The rows and biases of a vector of ids, at a cost that does not depend on V."""
+
+    def glance(self, ids: tf.Tensor | None, dtype: tf.DType) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """`read` with the rows in blocks, and with no gradient or other effect. None reads all."""
 
     def whole_bias(self, dtype: tf.DType) -> tf.Tensor:
         """The bias as one `[V]` tensor, of zeros if there is none."""
@@ -77,6 +84,7 @@ class StoredTable:
 
     shards: list[Shard]
     bias: Bias
+    is_stored = True
 
     @property
     def vocab_size(self) -> int:
@@ -96,6 +104,15 @@ class StoredTable:
         for shard in self.shards:
             runtime.allow_shared_reads(local_copy(shard))
         return rows, self.bias.read(ids, dtype)
+
+    def glance(self, ids: tf.Tensor | None, dtype: tf.DType) -> tuple[list[tf.Tensor], tf.Tensor]:
+        if ids is not None:
+            rows, bias = self.read(ids, dtype)
+            return [tf.stop_gradient(rows)], tf.stop_gradient(bias)
+        shards = [local_copy(shard) for shard in self.shards]
+        for shard in shards:
+            self.bias.runtime.allow_shared_reads(shard)
+        return [*map(tf.stop_gradient, shards)], tf.stop_gradient(self.whole_bias(dtype))
 
     def whole_bias(self, dtype: tf.DType) -> tf.Tensor:
         return self.bias.whole(dtype)

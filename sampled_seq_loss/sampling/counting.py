@@ -1,13 +1,16 @@
 """Counting the labels of a dataset."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
+from sampled_seq_loss.base.checks import as_tensor
 from sampled_seq_loss.base.names import ArgumentNames
 from sampled_seq_loss.base.tracing import without_autograph
-from sampled_seq_loss.base.types import DenseOrRagged
+from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike
 from sampled_seq_loss.batch.packing import pack_labels
 from sampled_seq_loss.batch.padding import Padding, from_sample_weight
 from sampled_seq_loss.batch.sequences import with_time_axis
@@ -15,7 +18,6 @@ from sampled_seq_loss.projection.table import check_vocab_size
 
 _SEQUENCES_AT_A_TIME = 1024
 _NAMES = ArgumentNames(
-    labels="The labels in `dataset`",
     weights="`sample_weight`",
     place="",  # It would be that in some batch.
     padding_advice="If that is padding, set `ignore_class`.",
@@ -47,12 +49,21 @@ def count_labels(
             "`dataset` must be a tf.data.Dataset; for an array use np.bincount. "
             f"Received: a {type(dataset).__name__}."
         )
+    return count_in("`dataset`", dataset, vocab_size, ignore_class)
+
+
+def count_in(
+    name: str, labels: tf.data.Dataset | RaggedLike, vocab_size: int, ignore_class: int | None
+) -> npt.NDArray[np.int64]:
+    """`count_labels` for the argument `name`, which may also be one element of such a dataset."""
+    dataset = labels if isinstance(labels, tf.data.Dataset) else _as_dataset(name, labels)
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise ValueError(
-            "`dataset` must be finite. Received: an endless one. Count before `repeat`, or a part "
+            f"{name} must be finite. Received: an endless one. Count before `repeat`, or a part "
             "from `take`."
         )
-    batches = dataset.map(_without_inputs)
+    names = dataclasses.replace(_NAMES, labels=f"The labels in {name}")
+    batches = dataset.map(without_autograph(lambda *element: _without_inputs(name, element)))
     shape = batches.element_spec[0].shape
     if shape.rank < 2:
         batches = batches.ragged_batch(_SEQUENCES_AT_A_TIME)
@@ -61,7 +72,7 @@ def count_labels(
     def real_labels(labels: DenseOrRagged, sample_weight: DenseOrRagged | None = None) -> tf.Tensor:
         labels = with_time_axis(labels, one_step=True)
         padding = Padding(from_sample_weight(sample_weight), ignore_class=ignore_class)
-        tokens = pack_labels(labels, vocab_size, padding, _NAMES, several=True)
+        tokens = pack_labels(labels, vocab_size, padding, names, several=True)
         return tokens.labels[tokens.real_labels()]
 
     counts = np.zeros(vocab_size, np.int64)
@@ -69,25 +80,31 @@ def count_labels(
         np.add.at(counts, ids, 1)
     if shape[-1:].as_list() == [vocab_size] and vocab_size > 2 and not counts[2:].any():
         raise ValueError(
-            "The labels in `dataset` must be ids, not one-hot or multi-hot rows. Received: shape "
+            f"{names.labels} must be ids, not one-hot or multi-hot rows. Received: shape "
             f"{shape}, with V={vocab_size} and nothing but zeros and ones."
         )
     return counts
 
 
-@without_autograph
-def _without_inputs(*element: DenseOrRagged) -> tuple[DenseOrRagged, ...]:
+def _as_dataset(name: str, labels: RaggedLike) -> tf.data.Dataset:
+    """A tuple of arrays is `(x, y)`, as it is in a dataset."""
+    is_element = isinstance(labels, tuple) and all(getattr(x, "shape", ()) != () for x in labels)
+    parts = labels if isinstance(labels, tuple) and is_element else (labels,)
+    return tf.data.Dataset.from_tensors(tuple(as_tensor(name, part, ragged=True) for part in parts))
+
+
+def _without_inputs(name: str, element: tuple[DenseOrRagged, ...]) -> tuple[DenseOrRagged, ...]:
     """`(y,)` or `(y, sample_weight)`."""
     parts = element[1:] or element
     if len(parts) > 2 or any(map(keras.tree.is_nested, parts)):
         found = [type(part).__name__ for part in element]
         raise TypeError(
-            "Each element of `dataset` must be y, (x, y) or (x, y, sample_weight), with y one "
+            f"Each element of {name} must be y, (x, y) or (x, y, sample_weight), with y one "
             f"tensor of labels; `map` it to that. Received: {found}."
         )
     if parts[0].shape.rank not in (0, 1, 2, 3):
         raise ValueError(
-            "The labels in `dataset` must have a known rank of at most 3. "
+            f"The labels in {name} must have a known rank of at most 3. "
             f"Received: shape {parts[0].shape}."
         )
     return parts

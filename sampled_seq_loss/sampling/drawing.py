@@ -7,7 +7,8 @@ from typing import get_args
 
 from sampled_seq_loss.base.checks import is_integer, one_of, require_positive_int
 from sampled_seq_loss.base.seeds import next_seed
-from sampled_seq_loss.base.types import Flag, Negatives, RaggedLike, SeedLike
+from sampled_seq_loss.base.tensors import size_of
+from sampled_seq_loss.base.types import Flag, Negatives, RaggedLike, SeedLike, Size
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.sampling.candidates import Candidates, merge_copies
@@ -15,7 +16,8 @@ from sampled_seq_loss.sampling.groups import Groups, group
 from sampled_seq_loss.sampling.guided import GuidedSampler, refuse_options
 from sampled_seq_loss.sampling.likely import with_likely
 from sampled_seq_loss.sampling.request import Sampler, SampleRequest
-from sampled_seq_loss.sampling.samplers import LogUniformSampler
+from sampled_seq_loss.sampling.scouts import scouted_draw
+from sampled_seq_loss.sampling.sizes import MOST_EXACT_CLASSES, default_size, guided_size
 from sampled_seq_loss.sampling.valid_draws import empty_draw, from_sampler, from_values
 
 
@@ -23,7 +25,7 @@ from sampled_seq_loss.sampling.valid_draws import empty_draw, from_sampler, from
 class Sampling:
     """The arguments of a loss that choose its candidates, as the caller passed them."""
 
-    num_sampled: int
+    num_sampled: int | None
     sampler: Sampler | None = None
     negatives: Negatives = "batch"
     seed: SeedLike | None = None
@@ -34,13 +36,32 @@ class Sampling:
         check_sampling(self.num_sampled, self.negatives, self.sampler)
         if self.sampler is not None and self.sampled_values is not None:
             raise ValueError("Pass either `sampler` or `sampled_values`. Received: both.")
+        if self.num_sampled is None and self.sampled_values is not None:
+            raise ValueError(
+                "With `sampled_values`, `num_sampled` must be their number of ids. Received: None."
+            )
         if isinstance(self.sampler, GuidedSampler):
             refuse_options({"`likely`": self.likely is not None})
+
+    def is_exact(self, vocab_size: int) -> bool:
+        """Whether the full softmax takes the sample's place."""
+        return vocab_size <= (MOST_EXACT_CLASSES if self.num_sampled is None else self.num_sampled)
+
+    def size(self, vocab_size: int, tokens: Tokens) -> Size:
+        """S. Only that of a guided sample may be a tensor."""
+        if self.num_sampled is not None:
+            return int(self.num_sampled)
+        if self.is_exact(vocab_size):
+            return vocab_size
+        if isinstance(self.sampler, GuidedSampler):
+            return guided_size(vocab_size, size_of(tokens.rows, 0))
+        return default_size(vocab_size, self.negatives)
 
 
 def draw(tokens: Tokens, projection: Projection, sampling: Sampling, training: Flag) -> Candidates:
     """The classes that each token's label is scored against."""
-    size, vocab_size = int(sampling.num_sampled), projection.table.vocab_size
+    vocab_size = projection.table.vocab_size
+    size = int(sampling.size(vocab_size, tokens))
     if not size and sampling.likely is None:
         raise ValueError("Without `likely`, `num_sampled` must be 1 or more. Received: 0.")
     with tokens.runtime.on_host():
@@ -48,9 +69,11 @@ def draw(tokens: Tokens, projection: Projection, sampling: Sampling, training: F
     if sampling.sampled_values is not None:
         drawn = from_values(sampling.sampled_values, size, vocab_size, tokens, groups)
     elif size:
-        sampler = LogUniformSampler() if sampling.sampler is None else sampling.sampler
-        request = _request(tokens, projection, groups, sampling, training)
-        drawn = from_sampler(sampler, request, tokens, groups)
+        request = _request(size, tokens, projection, groups, sampling.seed, training)
+        if sampling.sampler is None:
+            drawn = scouted_draw(request, tokens, projection)
+        else:
+            drawn = from_sampler(sampling.sampler, request, tokens, groups)
     else:
         drawn = empty_draw(tokens, groups)
     with tokens.runtime.on_host():
@@ -59,15 +82,14 @@ def draw(tokens: Tokens, projection: Projection, sampling: Sampling, training: F
         return merge_copies(drawn, tokens, groups)
 
 
-def check_sampling(num_sampled: int, negatives: Negatives, sampler: Sampler | None) -> None:
+def check_sampling(num_sampled: int | None, negatives: Negatives, sampler: Sampler | None) -> None:
     """Validates the options of the draw."""
-    if not is_integer(num_sampled) or num_sampled:  # `draw` judges a zero.
+    is_zero = is_integer(num_sampled) and num_sampled == 0  # `draw` judges that.
+    if num_sampled is not None and not is_zero:
         require_positive_int("num_sampled", num_sampled)
     one_of("negatives", negatives, get_args(Negatives))
     if isinstance(sampler, GuidedSampler):
-        refuse_options(
-            {f"negatives={negatives!r}": negatives != "batch", "num_sampled=0": not num_sampled}
-        )
+        refuse_options({f"negatives={negatives!r}": negatives != "batch", "num_sampled=0": is_zero})
     if sampler is not None and (isinstance(sampler, type) or not _takes_one_argument(sampler)):
         raise TypeError(
             "`sampler` must be a sampler object such as UniformSampler(), or a function of a "
@@ -77,13 +99,18 @@ def check_sampling(num_sampled: int, negatives: Negatives, sampler: Sampler | No
 
 
 def _request(
-    tokens: Tokens, projection: Projection, groups: Groups, sampling: Sampling, training: Flag
+    size: int,
+    tokens: Tokens,
+    projection: Projection,
+    groups: Groups,
+    seed: SeedLike | None,
+    training: Flag,
 ) -> SampleRequest:
     return SampleRequest(
-        num_sampled=int(sampling.num_sampled),
+        num_sampled=size,
         vocab_size=projection.table.vocab_size,
         labels=tokens.labels,
-        seed=next_seed(sampling.seed),
+        seed=next_seed(seed),
         num_groups=groups.count,
         groups=tokens.per_label(groups.of_token),
         streams=groups.streams,

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.keras_objects import serializable
 from sampled_seq_loss.base.seeds import uniform
-from sampled_seq_loss.base.types import Config
+from sampled_seq_loss.base.types import Config, Size
 from sampled_seq_loss.sampling.request import Draw, SampleRequest
 
 
@@ -68,12 +68,12 @@ def refuse_computed_rows(name: str) -> NoReturn:
     """Fails for the argument `name`, whose rows a guided step would all have to compute."""
     raise ValueError(
         f"With {name}, `sampler` must not be a GuidedSampler, which needs every row at every step. "
-        "Received: one. Use a UnigramSampler or a UniformSampler."
+        "Received: one. Leave `sampler` out, or use a UnigramSampler."
     )
 
 
 def draw_by_priority(
-    sizes: tf.Tensor, certain: tf.Tensor, num_sampled: int, seed: tf.Tensor
+    sizes: tf.Tensor, certain: tf.Tensor, num_sampled: Size, seed: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """`num_sampled` ids beside the `certain` ones, and `[V]` weights for whichever are kept.
 

@@ -12,6 +12,7 @@ from sampled_seq_loss.base.runtime import Runtime, current_runtime
 from sampled_seq_loss.base.seeds import other_seed
 from sampled_seq_loss.base.tensors import EMPTY
 from sampled_seq_loss.base.types import Config
+from sampled_seq_loss.batch.picking import pick_evenly
 from sampled_seq_loss.sampling.frequencies import (
     decode_counts,
     encode_counts,
@@ -110,15 +111,8 @@ def _pick_labels(
     request: SampleRequest, labels: tf.Tensor, places: int, runtime: Runtime
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """`[G, places]` real labels, one from each of equal runs of them, and how many that is."""
-    real = tf.ones_like(labels) if request.real is None else tf.cast(request.real, tf.int32)
-    total = tf.reduce_sum(real)
-    taken, columns = tf.minimum(total, places), tf.range(places)
-    # A number for each run: one offset for all would fall into step with the time axis.
+    real = tf.ones_like(labels, tf.bool) if request.real is None else request.real
     offsets = jitter(dataclasses.replace(request, seed=other_seed(request.seed)), places)
-    spacing = tf.cast(total, tf.float64) / tf.cast(tf.maximum(taken, 1), tf.float64)
-    borders = tf.round(tf.range(places + 1, dtype=tf.float64) * spacing)
-    numbers = tf.cast(borders[:-1] + offsets * (borders[1:] - borders[:-1]), tf.int32)
-    # One more entry, so that a batch without labels has something to search and gather.
-    found = runtime.count_below(tf.cumsum(tf.pad(real, [[0, 1]])), numbers + 1)
-    picked = tf.gather(tf.pad(labels, [[0, 1]]), tf.minimum(found, tf.size(labels)))
-    return tf.where(columns < taken, picked, EMPTY), taken
+    picks = pick_evenly(real, offsets, runtime)
+    picked = tf.gather(tf.pad(labels, [[0, 1]], constant_values=EMPTY), picks.places)
+    return picked, tf.math.count_nonzero(picks.run_lengths)

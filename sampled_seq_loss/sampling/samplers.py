@@ -102,8 +102,8 @@ class StaticSampler(abc.ABC):
 class LogUniformSampler(StaticSampler):
     """Draws id `k` in proportion to `log(k + 2) - log(k + 1)`, as in Zipf's law.
 
-    The default, since it needs no counts. It suits ids sorted from most to least frequent; for
-    any other order use `UnigramSampler`.
+    It needs no counts and never reads the table, but it is only for ids that are sorted from most
+    to least frequent. On any other order it trains a far worse model.
 
     Examples:
         >>> ids = [0, 9999]

@@ -279,3 +279,27 @@ def test_a_bad_label_is_nan_under_xla():
         return [sparse(labels), sequence(targets=labels), sparse(labels[0], LOGITS[0])]
 
     assert np.isnan(run("xla", losses, BATCH.labels + 12)).all()
+
+
+def test_the_keras_loss_samples_in_fit_and_is_exact_in_evaluate():
+    rng = np.random.default_rng(0)
+    labels, hidden = rng.integers(50, size=[4, 3]), rng.normal(size=[4, 3, 2]).astype("f")
+    table = rng.normal(size=[50, 2]).astype("f")
+    exact = float(
+        tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, hidden @ table.T))
+    )
+
+    def losses(**options):
+        function = compat.sampled_loss_function(table, None, 3, seed=[0, 1], **options)
+        model = keras.Sequential([keras.layers.Dense(2, kernel_initializer="identity")])
+        model.compile(
+            keras.optimizers.SGD(0.0), compat.SequenceLoss(softmax_loss_function=function)
+        )
+        history = model.fit(
+            hidden, labels, validation_data=(hidden, labels), shuffle=False, verbose=0
+        ).history
+        return history["loss"][0], history["val_loss"][0]
+
+    sampled, validated = losses()
+    assert validated == pytest.approx(exact, 1e-5) and sampled < exact - 0.1
+    assert losses(training=True) == pytest.approx((sampled, sampled), 1e-5)

@@ -40,25 +40,19 @@ def test_the_figures(negatives):
     assert f"{coverage:.1%}" in str(report)
 
 
-def warns(labels, vocab_size, **options):
-    inputs = labels, tf.ones([len(labels), 1]), tf.ones([vocab_size, 1])
-    return "UnigramSampler" in ssl.sampling_report(*inputs, num_sampled=8, **options).advice[0]
-
-
-@pytest.mark.parametrize("size", [100, 2000])
-@pytest.mark.parametrize("exponent", [0.8, 1.0, 1.3])
-def test_it_tells_unsorted_ids_from_sorted_ones(size, exponent):
-    rng, masses = np.random.default_rng(0), np.arange(1, 40001) ** -exponent
-    ranks = rng.choice(40000, size, p=masses / masses.sum())
-    assert not warns(ranks, 40000)
-    assert not warns(ranks + 100, 40100)  # Reserved ids come first.
-    assert warns(rng.permutation(40000)[ranks], 40000)
-
-
-def test_one_frequent_high_id():
-    labels = np.array([999, 0, 999, 1] * 4)
-    assert warns(labels, 1000)
-    assert not warns(labels, 1000, sampler=ssl.UnigramSampler(np.bincount(labels)))
+@pytest.mark.parametrize(
+    ("vocab_size", "options", "size"),
+    [
+        (16_384, {}, 16_384),
+        (16_385, {}, 4096),
+        (54_543, {}, 5454),
+        (100_000, {}, 8192),
+        (20_000, {"negatives": "sequence"}, 1024),
+    ],
+)
+def test_none_measures_the_default_size(vocab_size, options, size):
+    inputs = [[3, 1]], tf.ones([1, 2, 1]), tf.ones([vocab_size, 1])
+    assert ssl.sampling_report(*inputs, num_sampled=None, **options).rows[0].num_sampled == size
 
 
 def test_the_advice_follows_the_gradient():
@@ -67,8 +61,9 @@ def test_the_advice_follows_the_gradient():
     table[:4, :4] = table[-4:, :4] = np.eye(4) * 12
     table[-4:, 4:] = np.eye(4) * 12
     inputs = np.arange(4), np.eye(4, 8, dtype=np.float32), table
-    assert "Even num_sampled=32" in ssl.sampling_report(*inputs, num_sampled=[16, 32]).advice[0]
-    report = ssl.sampling_report(*inputs, num_sampled=[16, 32], likely=np.arange(996, 1000))
+    options = {"num_sampled": [16, 32], "sampler": ssl.LogUniformSampler()}
+    assert "Even num_sampled=32" in ssl.sampling_report(*inputs, **options).advice[0]
+    report = ssl.sampling_report(*inputs, **options, likely=np.arange(996, 1000))
     assert "num_sampled=16 is enough" in report.advice[0]
 
 

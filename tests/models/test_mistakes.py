@@ -20,57 +20,6 @@ def warning_count(text, count):
     assert sum(text in str(warning.message) for warning in caught) == count
 
 
-def zipf(size, exponent=1.0):
-    masses = 1 / np.arange(1, size + 1) ** exponent
-    return masses / masses.sum()
-
-
-def as_by_byte_pairs(masses):
-    """Sorted, but for a few frequent ids at the end, where SentencePiece puts single characters."""
-    return np.concatenate([np.delete(masses, [1, 3, 4]), masses[[1, 3, 4]]])
-
-
-def fit_on(masses, steps=3, jit_compile=False, epochs=1, **head):
-    size, rng = len(masses), np.random.default_rng(0)
-    y = rng.choice(size, (steps * 16, 40), p=masses)
-    body = keras.Sequential([keras.Input([None], dtype="int32"), keras.layers.Embedding(2, 2)])
-    model = ssl.SequenceModel(body, ssl.SampledSoftmax(size, **{"num_sampled": 32} | head))
-    model.compile("sgd", jit_compile=jit_compile)
-    for _ in range(2):
-        model.fit(np.zeros_like(y), y, batch_size=16, epochs=epochs, verbose=0)
-
-
-@pytest.mark.parametrize(
-    ("masses", "options"),
-    [
-        (zipf(300, 0), {}),
-        (zipf(300, 0), {"jit_compile": True}),
-        (np.random.default_rng(0).permutation(zipf(5000)), {}),
-        (as_by_byte_pairs(zipf(8000)), {"steps": 40}),
-    ],
-    ids=["uniform", "uniform under XLA", "shuffled", "byte pairs"],
-)
-def test_unsorted_ids_get_one_warning_with_the_line_to_paste(masses, options):
-    with warning_count(f"sampler=LearnedUnigramSampler({len(masses)})", 1):
-        fit_on(masses, **options)
-
-
-@pytest.mark.parametrize(
-    ("masses", "options"),
-    [
-        (zipf(300), {}),
-        (zipf(12000, 0.6), {"steps": 40}),
-        (zipf(40, 0), {"num_sampled": 8}),
-        (zipf(300, 0), {"num_sampled": 200}),
-        (zipf(300, 0), {"sampler": ssl.UniformSampler()}),
-    ],
-    ids=["sorted", "flat tail", "few classes", "most are drawn", "another sampler"],
-)
-def test_ids_that_suit_the_sampler_get_none(masses, options):
-    with warning_count("not sorted by frequency", 0):
-        fit_on(masses, **options)
-
-
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_ties_that_decide_a_top_k_accuracy(jit_compile):
     model, (x, y) = make_model(), make_data()

@@ -51,7 +51,9 @@ def train(program, folder, steps, checkpoint=None):
     if checkpoint is not None:
         path.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(checkpoint, path)
-    result = run(program, f"--train={name}", f"--steps={steps}", *SMALL, folder=folder)
+    result = run(
+        program, f"--train={name}", f"--steps={steps}", *SMALL, "--log_uniform", folder=folder
+    )
     assert result.returncode == 0, result.stderr
     return path, result.stdout
 

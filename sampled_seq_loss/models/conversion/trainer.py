@@ -38,7 +38,7 @@ _TRAINING_METHODS = ("train_step", "test_step", "compute_loss")
 
 def from_model(
     model: keras.Model,
-    num_sampled: int = 2048,
+    num_sampled: int | None = None,
     sampler: Sampler | None = None,
     *,
     projection: keras.Layer | str | None = None,
@@ -59,6 +59,8 @@ def from_model(
         model: A built functional, sequential or subclassed model with one output. Its logits come
             from a `Dense`, `TimeDistributed(Dense)`, `EinsumDense` or `ReversibleEmbedding`.
         num_sampled: S, the number of ids in a draw. V or more gives the exact loss and gradient.
+            By default they are exact up to V=16,384. Beyond that a guided sample has twice as many
+            ids as the batch has tokens, from 4,096 to a third of V.
         sampler: By default a `GuidedSampler`, which is right for any tokeniser and for a pretrained
             model. To train from scratch, a `UnigramSampler` is much faster.
         projection: The layer that makes the logits, or its name. By default it is the last layer
