@@ -61,13 +61,12 @@ nav:
       - Recommend:
           - guides/recommend-next-items.md
           - guides/run-the-recommender.md
-      - Train a good model:
-          - guides/choose-a-loss.md
-          - guides/choose-a-sampler.md
-          - guides/choose-the-sample-size.md
+      - Change the loss:
           - guides/change-logits-and-targets.md
+          - guides/control-the-draw.md
           - guides/write-a-sampler.md
       - Train faster:
+          - guides/tune-for-speed.md
           - guides/update-only-sampled-rows.md
           - guides/compile-with-xla.md
           - guides/train-on-several-devices.md

@@ -113,8 +113,9 @@ def main(_: list[str]) -> None:
         for size in (VOCAB_SIZE, 10**6):
             print(f"logging / not, V={size:,}: {cost_of_logging(size, steps):.3f}x", flush=True)
     if timing.is_selected("logged loss"):
-        for name, options in {"default": (), "uniform, S=256": (256, seq.UniformSampler())}.items():
-            logged, exact = logged_and_exact(make_model(VOCAB_SIZE, *options), steps)
+        poor = make_model(VOCAB_SIZE, 256, seq.UniformSampler())
+        for name, model in {"default": make_model(VOCAB_SIZE), "uniform, S=256": poor}.items():
+            logged, exact = logged_and_exact(model, steps)
             print(
                 f"logged loss, {name}: {logged:.3f}, exact {exact:.3f}, {logged / exact - 1:+.2%}"
             )

@@ -38,7 +38,7 @@ def read_shuffled() -> tuple[int, Splits]:
 
 def train_and_score(title: str, size: int, splits: Splits) -> None:
     labels = np.concatenate([row[1:] for row in splits.train])
-    settings = recommend.read_settings(np.bincount(labels), splits)
+    settings = recommend.read_settings(np.bincount(labels).astype(np.int32), splits)
     keras.utils.set_random_seed(settings.seed)
     items = sasrec.embedding(size, settings.hidden_size, "items")
     head = SampledSoftmax(size, size if title == _FULL else None, tie_to=items, ignore_class=PAD)

@@ -83,10 +83,9 @@ def characters_to_words(paths: Sequence[str]) -> Task:
     train = fitting([whole[i] for i in order[: round(len(whole) * SHARE.value)]])
     source = Vocabulary([x for x, _ in train])
     target = Vocabulary([y for _, y in train], (word for _, y in whole for word in y))
-    parts = ([(source.encode(x), target.encode(y)) for x, y in part] for part in (train, valid))
-    return Task(
-        *parts, len(source), target.counts, options.BATCH_SIZE.value, 1, options.STEPS.value
-    )
+    parts = [[(source.encode(x), target.encode(y)) for x, y in part] for part in (train, valid)]
+    sizes = options.BATCH_SIZE.value, 1, options.STEPS.value
+    return Task(parts[0], parts[1], len(source), target.counts, *sizes)
 
 
 def language(paths: Sequence[str]) -> Task:

@@ -175,8 +175,11 @@ def model_in_numpy():
 
     slopes = reference.gradients(sampled, TABLE.copy(), BIAS.copy())
     table, bias = TABLE - slopes[0], BIAS - slopes[1]
-    exact = reference.full(labels, states, table, bias, WEIGHTS).sum() / total
-    return np.r_[sampled(TABLE, BIAS), exact, (states @ table.T + bias).ravel()]
+    before, after = (
+        reference.full(labels, states, *x, WEIGHTS).sum() / total
+        for x in [(TABLE, BIAS), (table, bias)]
+    )
+    return np.r_[before, after, (states @ table.T + bias).ravel()]
 
 
 def metric_of(kind, *arguments):

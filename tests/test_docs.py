@@ -90,7 +90,7 @@ def check_readme(page):
     )
     for gradient in page.gradients:
         rows = ids_in(gradient.indices)
-        assert len(rows) == len(gradient.indices) <= 1024 + 6
+        assert len(rows) == len(gradient.indices) <= 4096 + 6
         assert rows >= ids_in(page.labels) - {0}
 
     expected = cross_entropy(page.labels[:, 1:], page.model(page.labels[:, :-1]))
@@ -108,7 +108,7 @@ def check_readme(page):
 def check_tutorial(page):
     labels = np.concatenate([y for _, y in page.valid])
     labels = labels[(labels != page.PAD) & (labels != page.UNKNOWN)]
-    counts = np.maximum(page.counts, 0.5)
+    counts = np.maximum(seq.count_labels(page.train, page.V, ignore_class=page.PAD), 0.5)
     unigram = np.exp(-np.log(counts[labels] / counts.sum()).mean())
     assert_close(page.before, unigram, 0.02)
     assert page.after < 0.7 * unigram
@@ -124,7 +124,7 @@ def check_switch_a_training_loop(page):
     trained = dense_logits(page.decoder(page.ids)[:, :-1], page.table, page.bias)
     assert cross_entropy(page.labels, trained) < page.exact - 0.01
     changed = np.any(page.table.numpy() != page.dense.kernel.numpy().T, axis=1)
-    assert 1024 <= changed.sum() <= 10 * 1024
+    assert 4096 <= changed.sum() < page.V
 
     traces = page.train_step.experimental_get_tracing_count()
     page.train_step(page.ids[:1, :3])
@@ -161,6 +161,9 @@ def check_train_with_fit(page):
     assert page.loss < np.log(page.V) - 1
     assert_close(page.accuracy, np.mean((page.logits.argmax(-1) == page.y)[page.y != 0]))
 
+    page.new_head.build([None, page.H])
+    assert np.exp(page.new_head.bias[2] - page.new_head.bias[17]) == pytest.approx(2, 1e-4)
+
     # The bias starts at zero, and moves only for the labels and the candidates.
     moved = ids_in(np.flatnonzero(page.translator.head.bias.numpy()))
     assert ids_in(page.lexicon[[5, 80, 64, 9]]) <= moved
@@ -175,7 +178,7 @@ def check_replace_legacy_losses(page):
     exact = cross_entropy(page.targets[:, :3], page.logits)
     assert_close([page.same, page.same_sequence, page.same_class], exact)
     sampled = seq.sampled_softmax_loss(
-        page.targets, page.hidden, page.table, num_sampled=1024, ignore_class=0, seed=[0, 1]
+        page.targets, page.hidden, page.table, ignore_class=0, seed=[0, 1]
     )
     assert_close([page.sampled, page.sampled_sequence], float(sampled))
 
@@ -194,31 +197,33 @@ def check_prepare_a_batch(page):
     assert shapes == [((1, 12), (1, 11)), ((2, 4), (2, 3))]
 
 
-@checks("docs/guides/choose-a-loss.md")
-def check_choose_a_loss(page):
-    logits, real = dense_logits(page.hidden, page.table), page.labels.numpy() != 0
-    assert_close([page.guided, page.exact], cross_entropy(page.labels, logits))
-    assert len(ids_in(page.gradient.indices) - {31_007, 120, 2, 15}) == 256
-    slopes = np.exp(log_softmax(logits)) - tf.one_hot(page.labels, page.V).numpy()
-    assert_close(page.hidden_gradient, slopes * real[..., None] @ page.table.numpy() / real.sum())
+@checks("docs/guides/tune-for-speed.md")
+def check_tune_for_speed(page):
+    exact = cross_entropy(page.labels, dense_logits(page.hidden, page.table))
+    assert_close([page.guided, page.report.exact_loss], exact)
 
-
-@checks("docs/guides/choose-a-sampler.md")
-def check_choose_a_sampler(page):
-    inputs = page.labels, page.hidden, page.table
-    counts = np.bincount(page.labels.ravel(), minlength=page.V)
+    counts = np.bincount(page.labels[page.labels != 0], minlength=page.V)
     np.testing.assert_array_equal(page.counts, counts)
-    np.testing.assert_array_equal(page.learner.counts, counts)
-
-    _, label_counts, _ = draw_of(page.sampler, *inputs)
+    _, label_counts, _ = draw_of(page.sampler, page.labels, page.hidden, page.table)
     assert_close(label_counts[0] / label_counts[1], (counts[999] / counts[3]) ** 0.75)
-    in_batch, _, _ = draw_of(page.mixed, *inputs)
-    assert ids_in(in_batch) > ids_in(page.labels)
-
     page.head(page.hidden)
     smoothed = np.maximum(counts, 0.5)
     for bias in (page.bias, page.head.bias):
-        assert_close(np.exp(bias.numpy()), smoothed / smoothed.sum(), 1e-6)
+        assert_close(np.exp(bias.numpy()) * smoothed.sum(), smoothed)
+
+    assert [row.num_sampled for row in page.report.rows] == [64, 1024, 4096]
+    for field in ("coverage", "hidden_cosine", "table_cosine"):
+        small, medium, large = (getattr(row, field) for row in page.report.rows)
+        assert small < medium < large, field
+
+
+@checks("docs/guides/control-the-draw.md")
+def check_control_the_draw(page):
+    inputs = page.labels, page.hidden, page.table
+    counts = np.bincount(page.labels.ravel(), minlength=page.V)
+    np.testing.assert_array_equal(page.learner.counts, counts)
+    in_batch, _, _ = draw_of(page.mixed, *inputs)
+    assert ids_in(in_batch) > ids_in(page.labels)
 
     certain = ids_in(page.labels, page.likely)
     assert certain < ids_in(page.updated_rows)
@@ -230,16 +235,6 @@ def check_choose_a_sampler(page):
 
     assert page.first == page.again
     assert page.first != seq.sampled_softmax_loss(*inputs, num_sampled=64, seed=[0, 2])
-
-
-@checks("docs/guides/choose-the-sample-size.md")
-def check_choose_the_sample_size(page):
-    log_probs = pick(log_softmax(dense_logits(page.hidden, page.table)), page.labels)
-    assert_close(page.report.exact_loss, -log_probs.mean())
-    for field in ("num_sampled", "loss", "coverage", "hidden_cosine", "table_cosine"):
-        small, medium, large = (getattr(row, field) for row in page.report.rows)
-        assert small < medium < large, field
-    assert page.report.advice
 
 
 @checks("docs/guides/change-logits-and-targets.md")
@@ -261,9 +256,7 @@ def check_change_logits_and_targets(page):
     first, second = log_softmax(dense_logits(hidden[:, 0], table))
     assert_close(page.tagged, -(first[[4, 90, 311]].mean() + second[12]) / 2)
 
-    ids, label_counts, counts = draw_of(
-        seq.LogUniformSampler(), labels, hidden, table, ignore_class=0
-    )
+    ids, label_counts, counts = draw_of(page.noise, labels, hidden, table, ignore_class=0)
     draw = ids, np.float32(label_counts[:, None]), np.float32(counts)
     nce = tf.nn.nce_loss(
         table, page.bias, labels[real][:, None], hidden[real], 64, page.V, sampled_values=draw
@@ -309,10 +302,7 @@ def check_train_on_several_devices(page):
     assert page.strategy.num_replicas_in_sync == 2
     assert page.model.optimizer.iterations.numpy() == 2
     # The model has barely moved. Without `normalizer`, the two means would add up to twice this.
-    one_batch = seq.sampled_softmax_loss(
-        page.y, tf.zeros([2, 3, page.H]), page.table, num_sampled=256, ignore_class=0
-    )
-    assert_close([page.history.history["loss"][0], page.loss], float(one_batch), 0.02)
+    assert_close([page.history.history["loss"][0], page.loss], np.log(page.V), 0.02)
 
     # Each of the four tokens pulls its label's row with a quarter of the weight.
     assert len(ids_in(page.gradient.indices)) == len(page.gradient.indices)

@@ -36,6 +36,7 @@ from sampled_seq_loss.projection.inputs import OutputLayer, Projection, pack_inp
 from sampled_seq_loss.sampling.drawing import Sampling, draw
 from sampled_seq_loss.sampling.guided import GuidedSampler
 from sampled_seq_loss.sampling.request import Sampler
+from sampled_seq_loss.sampling.sizes import NCE_SIZE
 
 
 @without_autograph
@@ -89,7 +90,7 @@ def sampled_softmax_loss(
         bias: `[V]`, as a tensor, a variable or a list of blocks; or None.
         num_sampled: S, the number of ids in a draw. From V on, the loss is the full softmax.
             With `likely` it may be 0. By default the loss is exact up to V=16,384, and beyond
-            that S is a tenth of V, from 4,096 to 8,192.
+            that S is a tenth of V, from 4,096 to 8,192. For NCE it is 1,024.
         weights: A scalar, `[B, 1]` or `[B, T]` that scales each loss. Zero or False marks padding.
         lengths: `[B]`, the number of real steps in each row. Later steps are padding.
         ignore_class: A label that marks padding. It may be negative.
@@ -147,6 +148,8 @@ def sampled_softmax_loss(
     """
     layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
     padding = Padding(weights, lengths, ignore_class, max_tokens)
+    if num_sampled is None and objective == "nce":
+        num_sampled = NCE_SIZE
     sampling = Sampling(num_sampled, sampler, negatives, seed, sampled_values, likely)
     scoring = Scoring(objective, label_smoothing, implementation, remove_accidental_hits, z_loss)
     training = read_training(training)

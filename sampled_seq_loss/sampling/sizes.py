@@ -9,6 +9,8 @@ _LEAST, _MOST, _CLASSES_PER_DRAWN = 4096, 8192, 10
 MOST_EXACT_CLASSES = 4 * _LEAST
 # Each of many draws has its own rows to read.
 _FOR_EACH_OF_MANY = 1024
+# At any V, since the exact softmax is another objective, and would not keep Z at 1.
+NCE_SIZE = 1024
 
 
 def default_size(vocab_size: int, negatives: Negatives) -> int:

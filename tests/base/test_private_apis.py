@@ -80,7 +80,10 @@ def hooks_of(mixin):
 
 
 @pytest.mark.parametrize(
-    "name", hooks_of(private_apis.SignatureHook) + hooks_of(private_apis.BuildHook)
+    "name",
+    hooks_of(private_apis.SignatureHook)
+    + hooks_of(private_apis.BuildHook)
+    + hooks_of(private_apis.ExportHook),
 )
 def test_keras_still_has_the_hooks_that_the_model_replaces(name):
     assert hasattr(keras.Model, name)
@@ -105,6 +108,12 @@ def test_row_adam_overrides_no_private_method_outside_the_hooks():
         private = [name for name in hooks_of(kind) if name.startswith("_")]
         methods = [name for name in private if callable(getattr(kind, name))]
         assert [name for name in methods if hasattr(keras.optimizers.Adam, name)] == []
+
+
+def test_under_tape():
+    with tf.GradientTape():
+        assert private_apis.under_tape()
+    assert not private_apis.under_tape()
 
 
 def test_variable_index_and_weight_decay():

@@ -51,7 +51,7 @@ def test_the_last_call_counts_and_the_temperature_is_allowed_for(built):
         head.build([None, H])
     head.adapt([5, 5, 6])
     head.adapt(Y)
-    np.testing.assert_allclose(tf.nn.softmax(head(tf.zeros([H]))), SHARES, 1e-5)
+    np.testing.assert_allclose(tf.nn.softmax(head(tf.zeros([1, H])))[0], SHARES, 1e-5)
 
 
 @pytest.mark.parametrize("kind", ["trained", "frozen", "initialised"])

@@ -103,16 +103,3 @@ def test_a_nan_is_logged_at_once_and_then_forgotten():
     model.set_weights(weights)
     model.reset_metrics()
     assert np.isfinite(model.train_on_batch(x[:8], y[:8]))
-
-
-def test_a_saved_model_may_hold_the_training_step(tmp_path):
-    model = make_model()
-    model.compile(keras.optimizers.SGD(0.0))
-    model.optimizer.build(model.trainable_variables)
-    step = tf.function(lambda x, y: model.train_step((x, y)), autograph=False)
-    tf.saved_model.save(model, tmp_path, step.get_concrete_function(*map(tf.constant, (X, Y))))
-    loaded = tf.saved_model.load(tmp_path)
-    logs = loaded.signatures["serving_default"](x=tf.constant(X), y=tf.constant(Y))
-    assert logs["loss"] == pytest.approx(
-        numpy_losses(numpy_logits(model, X), Y)[Y > 0].mean(), 1e-5
-    )

@@ -206,6 +206,12 @@ def test_a_small_vocabulary_gets_the_exact_loss():
     assert ssl.sampled_softmax_loss(*inputs) == ssl.full_softmax_loss(*inputs)
 
 
+def test_nce_stays_nce_in_a_small_vocabulary():
+    inputs, options = make_batch(vocab_size=2000).inputs, {"objective": "nce", "seed": SEED}
+    by_name = ssl.sampled_softmax_loss(*inputs, num_sampled=1024, **options)
+    assert ssl.sampled_softmax_loss(*inputs, **options) == by_name
+
+
 def test_sampled_values_need_their_size():
     with pytest.raises(ValueError, match=r"With `sampled_values`, `num_sampled` must .* None"):
         ssl.sampled_softmax_loss(*make_batch().inputs, sampled_values=([1], [[1.0]], [1.0]))
