@@ -89,8 +89,9 @@ def sampled_softmax_loss(
             rows, or a `ComputedTable`.
         bias: `[V]`, as a tensor, a variable or a list of blocks; or None.
         num_sampled: S, the number of ids in a draw. From V on, the loss is the full softmax.
-            With `likely` it may be 0. By default the loss is exact up to V=16,384, and beyond
-            that S is a tenth of V, from 4,096 to 8,192. For NCE it is 1,024.
+            With `likely` it may be 0. By default the loss is exact up to V=16,384, and uses no
+            other option of the draw. Beyond that S is a tenth of V, from 4,096 to 8,192; or 1,024
+            with other `negatives`; or for a `GuidedSampler` follows the tokens. NCE takes 1,024.
         weights: A scalar, `[B, 1]` or `[B, T]` that scales each loss. Zero or False marks padding.
         lengths: `[B]`, the number of real steps in each row. Later steps are padding.
         ignore_class: A label that marks padding. It may be negative.
@@ -127,8 +128,8 @@ def sampled_softmax_loss(
         implementation: `"fused"`, or `"tf.nn"`, the slower reference that calls TensorFlow's op.
 
     Returns:
-        The loss, in float64 if an input is float64 and otherwise in float32. The gradient of a
-        table variable is `tf.IndexedSlices` with each row once.
+        The loss, in float64 if an input is float64 and otherwise in float32. Unless it is exact,
+        the gradient of a table variable is `tf.IndexedSlices` with each row once.
 
     Raises:
         ValueError: For a bad option or shape.

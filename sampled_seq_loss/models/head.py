@@ -89,9 +89,8 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
 
     Args:
         vocab_size: V, the number of classes.
-        num_sampled: S, the number of ids in a draw. It may be 0 if the loss gets `likely`. By
-            default the loss is exact up to V=16,384, and beyond that S is a tenth of V, from 4,096
-            to 8,192.
+        num_sampled: S, the number of ids in a draw. It may be 0 if the loss gets `likely`. The
+            default is that of `sampled_softmax_loss`, which is exact up to V=16,384.
         sampler: Draws the candidates. The default takes ids in any order. It follows the model's
             own predictions, or after `adapt` the counts. To be saved, one of your own must be a
             registered function, or a registered class with `get_config` and `from_config`.
@@ -119,8 +118,8 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.
         exclude: A list of ids that get no probability. Their logits are -1e30. -1 is filling.
         embeddings_initializer: For the layer's own `[V, H]` table.
-        bias_initializer: By default zeros, until `adapt`. Without `tie_to`, it is `UnigramBias`
-            with the counts of a `UnigramSampler` or an `InBatchSampler`, or else for NCE `-ln V`.
+        bias_initializer: By default zeros, or for NCE `-ln V`, until `adapt`. Without `tie_to`,
+            the counts of a `UnigramSampler` or an `InBatchSampler` give it a `UnigramBias`.
         embeddings_regularizer: For the layer's own table. It makes the table's gradient dense.
         bias_regularizer: For the bias.
         embeddings_constraint: For the layer's own table. It costs every row at each step.
@@ -280,9 +279,8 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
             return self.bias_initializer
         if self._adapted is not None:
             return UnigramBias(self._adapted.counts, self.temperature)
-        if self.tie_to is not None:  # Its table may be trained, and know the frequencies.
-            return "zeros"
-        if (counts := _counts_of(self.sampler)) is not None:
+        # A tied table may be trained, and know the frequencies.
+        if self.tie_to is None and (counts := _counts_of(self.sampler)) is not None:
             return UnigramBias(counts, self.temperature)
         if self.objective == "nce":  # It takes the logits for normalised log-probabilities.
             return keras.initializers.Constant(-math.log(self.vocab_size) * self.temperature)
@@ -299,8 +297,8 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         """Counts the labels in one pass, for the default sampler and for the start of the bias.
 
         The bias starts at the log of each class's frequency, so the model need not learn those.
-        A bias that is trained, loaded, frozen or from `bias_initializer` stays as it is, and so
-        does a `sampler` that you named. A `.keras` file keeps the counts.
+        One that has moved from its first values, is frozen or has a `bias_initializer` stays as it
+        is, and so does a `sampler` that you named. A `.keras` file keeps the counts.
 
         Args:
             labels: Ids, dense or ragged; or a finite `tf.data.Dataset` of `y`, `(x, y)` or

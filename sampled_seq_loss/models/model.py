@@ -76,6 +76,7 @@ class _Untracked:
     next_item: NextItemChecks = dataclasses.field(default_factory=NextItemChecks)
     inputs: Specs | None = None
     training_loss: TrainingLoss | None = None
+    is_fitting: bool = False
     traced_counts: UnigramSampler | None = None  # Those of `adapt` in the training step.
 
 
@@ -279,9 +280,17 @@ class SequenceModel(BuildHook, ExportHook, Serving):
                 "Keras's `fit` does not run under ParameterServerStrategy. Call "
                 "sampled_softmax_loss in a step that a ClusterCoordinator schedules."
             )
-        if self._untracked.training_loss is not None:
+        self._untracked.is_fitting = True
+        try:
+            return super().fit(*args, **kwargs)
+        finally:
+            self._untracked.is_fitting = False
+
+    def reset_metrics(self) -> None:
+        """`fit` calls this before each epoch, whose first step then scores some tokens exactly."""
+        super().reset_metrics()
+        if self._untracked.is_fitting and self._untracked.training_loss is not None:
             self._untracked.training_loss.reset()
-        return super().fit(*args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Results:
         """The exact loss and the metrics. The arguments are Keras's."""

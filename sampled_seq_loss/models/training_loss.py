@@ -21,6 +21,8 @@ PROBED_TOKENS = 128
 _BUDGET, _PASSES = 0.015, 3
 # No step takes less time than this many logits, however small its sample.
 _LEAST_LOGITS = 2**20
+# An exact loss holds all of a tower's rows, for which training alone needs no room.
+_MOST_COMPUTED = 2**28
 
 # From `[B, T]` flags to the exact losses of those tokens.
 ExactLosses = Callable[[tf.Tensor], tuple[tf.Tensor, Tokens]]
@@ -52,13 +54,17 @@ class TrainingLoss:
         """The weighted mean over this replica's tokens."""
         rough, total = tokens.unpack(estimate.cross_entropies), tf.reduce_sum(tokens.weights)
         mean = tf.math.divide_no_nan(tf.reduce_sum(rough), total)
+        if head.tower is not None and head.vocab_size * tokens.hidden.shape[1] > _MOST_COMPUTED:
+            return mean
 
         def probe() -> tf.Tensor:
             stands_for = _pick(tokens, step)
             losses, picked = exact_losses(stands_for > 0)
             gaps = picked.unweighted().unpack(losses) * tokens.weights - rough
             gap = tf.reduce_sum(gaps * stands_for) / total
-            return tf.stack([tf.cast(gap, tf.float64), _spacing(estimate, tokens, head)])
+            # The gap changes fastest early in training.
+            spacing = tf.minimum(_spacing(estimate, tokens, head), tf.cast(step, tf.float64) + 1)
+            return tf.stack([tf.cast(gap, tf.float64), spacing])
 
         last = self.state.read_value()
         is_due = (last[1] < 1) & (total > 0) & tf.math.is_finite(mean)

@@ -189,8 +189,9 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
             if not is_sparse(gradient) and self._state_of(variable).momentum is None:
                 raise ValueError(
                     "A variable in `sparse_only` must get a tf.IndexedSlices. Received: a dense "
-                    f"gradient for {_name_of(variable)!r}. The exact loss gives one, and so do "
-                    "`num_sampled` >= V and a regulariser."
+                    f"gradient for {_name_of(variable)!r}. A regulariser gives one, and so does "
+                    "the exact loss, which is the default for few classes. To sample, pass a "
+                    "`num_sampled` below V."
                 )
 
     def _state_of(self, variable: Variable) -> _State:

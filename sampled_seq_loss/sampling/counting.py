@@ -55,7 +55,7 @@ def count_labels(
 def count_in(
     name: str, labels: tf.data.Dataset | RaggedLike, vocab_size: int, ignore_class: int | None
 ) -> npt.NDArray[np.int64]:
-    """`count_labels` for the argument `name`, which may also be one element of such a dataset."""
+    """`count_labels` for the argument `name`, which may also be the labels themselves."""
     dataset = labels if isinstance(labels, tf.data.Dataset) else _as_dataset(name, labels)
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise ValueError(
@@ -87,10 +87,13 @@ def count_in(
 
 
 def _as_dataset(name: str, labels: RaggedLike) -> tf.data.Dataset:
-    """A tuple of arrays is `(x, y)`, as it is in a dataset."""
-    is_element = isinstance(labels, tuple) and all(getattr(x, "shape", ()) != () for x in labels)
-    parts = labels if isinstance(labels, tuple) and is_element else (labels,)
-    return tf.data.Dataset.from_tensors(tuple(as_tensor(name, part, ragged=True) for part in parts))
+    # A tuple is likely `(x, y)`, which would be stacked.
+    if not isinstance(labels, list | tf.RaggedTensor) and not hasattr(labels, "__array__"):
+        raise TypeError(
+            f"{name} must be an array, a list or a tensor of ids, or a tf.data.Dataset. "
+            f"Received: a {type(labels).__name__}."
+        )
+    return tf.data.Dataset.from_tensors(as_tensor(name, labels, ragged=True))
 
 
 def _without_inputs(name: str, element: tuple[DenseOrRagged, ...]) -> tuple[DenseOrRagged, ...]:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.runtime import Runtime
 from sampled_seq_loss.base.seeds import other_seed, uniform
-from sampled_seq_loss.base.tensors import drop
+from sampled_seq_loss.base.tensors import drop, size_of
 from sampled_seq_loss.batch.picking import pick_evenly
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.inputs import Projection
@@ -93,7 +93,7 @@ def _stratified(
 
     It is the draw of a `StaticSampler`, without the sorting.
     """
-    columns = tf.range(size := offsets.shape[1], dtype=tf.float64)
+    columns = tf.range(size := size_of(offsets, 1), dtype=tf.float64)
     stratum = tf.reduce_sum(masses) / size
     for _ in range(_ROUNDS):
         is_certain = masses > stratum

@@ -224,17 +224,22 @@ def test_each_replica_draws_its_own_negatives_at_every_step(source):
     assert len(set(losses)) == 6
 
 
-def test_a_replica_reads_only_the_rows_that_it_needs():
+@pytest.mark.parametrize(
+    ("size", "sampler"), [(1000, ssl.UniformSampler()), (300_000, None)], ids=["static", "default"]
+)
+def test_a_replica_reads_only_the_rows_that_it_needs(size, sampler):
     with mirrored().scope():
-        table = tf.Variable(tf.zeros([1000, H]))
+        table = tf.Variable(tf.zeros([size, H]))
 
     def step():
         with tf.GradientTape() as tape:
-            loss = ssl.sampled_softmax_loss([[3]], tf.ones([1, 1, H]), table, num_sampled=5)
+            loss = ssl.sampled_softmax_loss(
+                [[3]], tf.ones([1, 1, H]), table, num_sampled=5, sampler=sampler
+            )
         return tape.gradient(loss, table).values
 
     graph = tf.function(lambda: mirrored().run(step)).get_concrete_function().graph
-    assert not [op for op in graph.get_operations() for x in op.outputs if x.shape[:1] == [1000]]
+    assert not [op for op in graph.get_operations() for x in op.outputs if x.shape[:1] == [size]]
 
 
 def test_merge_rows_leaves_each_row_with_one_replica():

@@ -253,7 +253,7 @@ def sequence(logits=LOGITS, targets=BATCH.labels, function=None):
         (lambda: sparse(labels=None), "`labels` must be a tensor"),
         (lambda: sparse(reduction="mean"), "`reduction` must be one of"),
         (lambda: sparse(num_sampled=4), r"Without `embeddings`.*\['num_sampled'\]"),
-        (lambda: sparse(embeddings=BATCH.table), "`num_sampled` must be an int"),
+        (lambda: sparse(embeddings=BATCH.table, num_sampled=0.5), "`num_sampled` must be an int"),
         (lambda: sparse(embeddings=BATCH.table, num_sampled=4), "pass the projection's input"),
         (lambda: sparse(embeddings=BATCH.table, num_sampled=4, lengths=1), r"\['lengths'\]"),
         (lambda: sparse(weights=np.ones(4)), "`weights` must be a scalar"),

@@ -30,7 +30,6 @@ FORMS = {
     "list": Y.tolist,
     "flat": Y.ravel,
     "ragged": lambda: tf.RaggedTensor.from_tensor(Y, padding=0),
-    "pair": lambda: (X, Y),
     "dataset": lambda: tf.data.Dataset.from_tensor_slices((X, Y)).batch(3),
     "weighted": lambda: tf.data.Dataset.from_tensor_slices((X, np.where(Y, Y, 9), Y > 0)),
 }
@@ -72,12 +71,16 @@ def test_a_named_sampler_stays():
     assert_draws_by(head, np.arange(V))
 
 
-@pytest.mark.parametrize("kind", ["unigram", "in batch", "nce"])
+@pytest.mark.parametrize("kind", ["unigram", "in batch"])
 def test_a_new_tied_head_changes_no_logit(kind):
     samplers = {"unigram": ssl.UnigramSampler(COUNTS), "in batch": ssl.InBatchSampler(COUNTS)}
-    model = tied_model(sampler=samplers.get(kind), objective="nce" if kind == "nce" else "softmax")
+    model = tied_model(sampler=samplers[kind])
     table = model.head.embeddings.numpy()
     np.testing.assert_allclose(model(X), table[X] @ table.T, atol=1e-7)
+
+
+def test_a_tied_nce_head_starts_normalised():
+    np.testing.assert_allclose(np.exp(tied_model(objective="nce").head.bias.numpy()), 1 / V, 1e-6)
 
 
 def test_a_model_that_has_trained_takes_the_counts_up():
@@ -111,8 +114,9 @@ def test_bad_labels_change_nothing():
         head.adapt([[0, 0]])
     with pytest.raises(ValueError, match="`labels` must be finite"):
         head.adapt(tf.data.Dataset.from_tensors(Y).repeat())
-    with pytest.raises(TypeError, match="`labels` must be a tensor"):
-        head.adapt(row for row in Y)
+    for labels in ((X, Y), iter(Y)):
+        with pytest.raises(TypeError, match=r"`labels` must be .* or a tf.data.Dataset"):
+            head.adapt(labels)
     with pytest.raises(RuntimeError, match="eagerly"):
         tf.function(lambda: head.adapt(Y), autograph=False)()
     assert not head.bias.numpy().any() and "adapted" not in head.get_config()

@@ -105,8 +105,9 @@ def test_fit_makes_the_update_of_the_merged_sampled_gradient(mode):
     for step in range(2):
         with tf.GradientTape() as tape:
             arguments = Y, twin.body(X), twin.head.embeddings, twin.head.bias
-            losses.append(ssl.sampled_softmax_loss(*arguments, num_sampled=8, seed=[5, step]))
-        gradients = tape.gradient(losses[-1], twin.trainable_variables)
+            sampled = ssl.sampled_softmax_loss(*arguments, num_sampled=8, seed=[5, step])
+        losses.append(ssl.full_softmax_loss(*arguments))
+        gradients = tape.gradient(sampled, twin.trainable_variables)
         optimizer.apply(list(map(tf.convert_to_tensor, gradients)), twin.trainable_variables)
     assert_all_close([*history["loss"], *weights_of(model)], [*losses, *weights_of(twin)], 1e-4)
 

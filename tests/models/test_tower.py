@@ -34,6 +34,11 @@ class CountingTower(keras.Layer):
         return (*shape, H)
 
 
+def few_rows(ids):
+    assert (ids.shape[0] or 0) < 100
+    return tf.zeros([tf.size(ids), H])
+
+
 def counted_model():
     body = keras.Sequential(
         [keras.Input([None], dtype="int32"), keras.layers.Embedding(V, H, mask_zero=True)]
@@ -65,13 +70,23 @@ def test_a_sampled_step_is_sparse_and_learns(jit_compile):
 
 def test_training_computes_few_rows_and_each_pass_computes_all_once():
     model, counts = counted_model()
+    model.head.adapt(Y)
     model.train_on_batch(X[:2], Y[:2])
-    assert counts[0] == 0 and 4 <= counts[1] <= 6
+    assert counts[0] == V and 4 <= counts[1] <= 6  # The first step's logged loss is exact.
+    counts.assign([0, 0])
     model.evaluate(X, Y, batch_size=3, verbose=0)
     assert counts[0] == V
     model.predict(X, batch_size=3, verbose=0)
     model.recommender(3).predict(X, batch_size=3, verbose=0)
     assert counts[0] == 3 * V
+
+
+def test_a_huge_tower_is_never_computed_whole_in_training():
+    tower = keras.Sequential([keras.Input([], dtype="int32"), keras.layers.Lambda(few_rows)])
+    body = keras.Sequential([keras.Input([None], dtype="int32"), keras.layers.Embedding(V, H)])
+    model = ssl.SequenceModel(body, ssl.SampledSoftmax(10**9, 8, tower=tower, use_bias=False))
+    model.compile("sgd", run_eagerly=True)
+    assert model.train_on_batch(X, Y) == pytest.approx(np.log(10**9), 1e-3)
 
 
 def test_evaluation_sees_the_weights_that_a_callback_or_a_step_has_set():
@@ -109,7 +124,7 @@ def test_a_file_keeps_what_the_tower_shares_with_the_body(make, tmp_path):
         loaded.save(tmp_path / "model.keras")
         loaded = keras.saving.load_model(tmp_path / "model.keras")
     for one in (model, loaded):
-        one.train_on_batch(X, STEPS)
+        one.fit(X, STEPS, shuffle=False, verbose=0)
     assert_all_close(loaded.get_weights(), model.get_weights(), 1e-6)
     left = make_histories(left=True)
     assert loaded.evaluate(*left, verbose=0) == pytest.approx(model.evaluate(*left, verbose=0))

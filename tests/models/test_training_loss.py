@@ -78,7 +78,7 @@ def test_a_long_epoch_is_close():
     assert logged == pytest.approx(model.evaluate(x, y, 200, verbose=0), 0.05)
 
 
-def test_few_steps_score_exactly_and_each_fit_starts_with_one():
+def test_few_steps_score_exactly_and_each_epoch_starts_with_one():
     exact_calls = tf.Variable(0)
 
     class Counting(ssl.SampledSoftmax):
@@ -89,8 +89,8 @@ def test_few_steps_score_exactly_and_each_fit_starts_with_one():
     model, x, y = long_epoch(Counting)
     model.fit(x, y, 8, shuffle=False, verbose=0)
     assert 5 < (calls := int(exact_calls)) < 20
-    model.fit(x[:8], y[:8], verbose=0)
-    assert int(exact_calls) == calls + 1
+    model.fit(x[:16], y[:16], 8, epochs=2, verbose=0)
+    assert int(exact_calls) == calls + 2
 
 
 def test_a_nan_is_logged_at_once_and_then_forgotten():

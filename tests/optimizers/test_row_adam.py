@@ -252,16 +252,18 @@ def test_loss_scaling_checks_its_options_and_passes_an_exclusion_on():
 def test_no_part_of_a_mixed_precision_step_computes_on_the_whole_table():
     keras.mixed_precision.set_global_policy("mixed_float16")
     try:
-        model = make_model(tied=True)
+        model = make_model(tied=True, sampler=ssl.UniformSampler())
     finally:
         keras.mixed_precision.set_global_policy("float32")
     model.compile(ssl.RowAdam(schedule(), weight_decay=0.1, global_clipnorm=1.0))
+    model._untracked.training_loss = None  # Its rare exact scores read the table.
     assert type(model.optimizer) is ssl.RowLossScaleOptimizer
     model.optimizer.build(model.trainable_variables)
     step = tf.function(model.train_step, autograph=False)
     assert {op.op for op in table_sized_ops(step, make_data())} == {"ReadVariableOp"}
 
     model.compile(keras.optimizers.LossScaleOptimizer(ssl.RowAdam()))  # The probe finds Keras's.
+    model._untracked.training_loss = None
     model.optimizer.build(model.trainable_variables)
     step = tf.function(model.train_step, autograph=False)
     assert "Fill" in {op.op for op in table_sized_ops(step, make_data())}
@@ -329,12 +331,24 @@ def test_an_ordinary_keras_model_trains_its_embedding_by_rows():
     assert_all_close([moved[[0, 1, 2, 4]]], [np.outer([0, 0.1, 0.1, 0], np.ones(H))], 1e-5)
 
 
-def test_a_compiled_step_does_nothing_to_whole_tables_but_scatter_into_them():
-    model = make_model(tied=True, max_tokens=11)
+def compiled_step(model, logs_exactly):
     model.compile(ssl.RowAdam(weight_decay=0.1, global_clipnorm=1.0))
     model.optimizer.build(model.trainable_variables)
+    if not logs_exactly:
+        model._untracked.training_loss = None
     step = tf.function(model.train_step, autograph=False, jit_compile=True)
-    text = step.experimental_get_compiler_ir(tuple(map(tf.constant, make_data())))("optimized_hlo")
+    return step.experimental_get_compiler_ir(tuple(map(tf.constant, make_data())))("optimized_hlo")
+
+
+def test_a_compiled_step_does_nothing_to_whole_tables_but_scatter_into_them():
+    model = make_model(tied=True, max_tokens=11, sampler=ssl.UniformSampler())
+    text = compiled_step(model, logs_exactly=False)
     kinds = set(re.findall(rf"= f\d\d\[{V}(?:,\d+)?\]\S* ([\w-]+)\(", text))
     assert kinds & {"scatter", "dynamic-update-slice"}  # Older versions expand a scatter to a loop.
     assert kinds <= {"scatter", "dynamic-update-slice", "fusion", "parameter", "get-tuple-element"}
+
+
+def test_the_scouts_and_the_logged_loss_make_xla_copy_no_table():
+    text = compiled_step(make_model(tied=True, max_tokens=11), logs_exactly=True)
+    kinds = set(re.findall(rf"= f32\[{V},{H}\]\S* ([\w-]+)\(", text[text.index("ENTRY") :]))
+    assert "parameter" in kinds and "copy" not in kinds

@@ -65,7 +65,7 @@ def test_the_rows_come_in_bounded_calls(rows, monkeypatch):
     assert max(sizes) <= 5
 
 
-def test_a_sampled_loss_calls_it_once_with_the_distinct_labels_and_candidates():
+def test_a_sampled_loss_calls_it_on_a_pool_and_then_on_the_distinct_labels_and_candidates():
     calls = []
 
     def function(ids):
@@ -73,7 +73,8 @@ def test_a_sampled_loss_calls_it_once_with_the_distinct_labels_and_candidates():
         return tf.cast(ids[:, None] % [2, 3, 5], tf.float64)
 
     sampled(BATCH.hidden, ssl.ComputedTable(function, 10**9))
-    (ids,) = calls
+    pool, ids = calls
+    assert len(pool) <= BATCH.labels.size + 1 + 4 * 5
     assert len(ids) == len(set(ids)) <= len(np.unique(BATCH.labels)) + 5
     assert set(ids) > set(BATCH.labels.ravel())
 
