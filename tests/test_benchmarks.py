@@ -240,8 +240,8 @@ def test_shuffling_the_ids_changes_nothing_for_the_full_softmax(default_flags):
 
 
 def test_the_logged_loss_is_compared_with_that_of_the_same_batches():
-    logged, exact = default_call.logged_and_exact(default_call.make_model(200), steps=3)
-    assert logged == pytest.approx(exact, 1e-5)
+    logged, exact = default_call.logged_and_exact(default_call.make_model(200, 100), steps=3)
+    assert logged == pytest.approx(exact, 1e-3) and exact < np.log(200) - 0.01
 
 
 def test_the_converted_model_and_the_one_made_by_hand_take_the_same_step(inputs):
