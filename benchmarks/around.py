@@ -12,7 +12,7 @@ import sampled_seq_loss
 from measuring import on_tensorflow, timing
 from measuring.timing import Contender
 from workloads.inputs import HIDDEN_SIZE, VOCAB_SIZE, make_inputs
-from workloads.losses import NUM_SAMPLED
+from workloads.losses import NUM_SAMPLED, SAMPLER
 from workloads.traced import top_k_pair
 
 
@@ -39,6 +39,10 @@ def ctc_pair() -> list[Contender]:
     ]
 
 
+def make_head() -> sampled_seq_loss.SampledSoftmax:
+    return sampled_seq_loss.SampledSoftmax(VOCAB_SIZE, NUM_SAMPLED, sampler=SAMPLER, ignore_class=0)
+
+
 def fit_pair() -> list[Contender]:
     """A body of an embedding and one `Dense` layer, which hides little of the check."""
     inputs = make_inputs()
@@ -46,8 +50,7 @@ def fit_pair() -> list[Contender]:
     def step(check_finite: bool) -> Contender:
         embed = keras.layers.Embedding(VOCAB_SIZE, HIDDEN_SIZE)
         body = keras.Sequential([embed, keras.layers.Dense(HIDDEN_SIZE)])
-        head = sampled_seq_loss.SampledSoftmax(VOCAB_SIZE, ignore_class=0)
-        model = sampled_seq_loss.SequenceModel(body, head, check_finite=check_finite)
+        model = sampled_seq_loss.SequenceModel(body, make_head(), check_finite=check_finite)
         model.compile(sampled_seq_loss.RowAdam())
         return lambda: model.train_on_batch(inputs.labels, inputs.labels)
 
@@ -73,7 +76,7 @@ def compiled_pair() -> list[Contender]:
     def step(kind: type[sampled_seq_loss.SequenceModel]) -> Contender:
         embed = keras.layers.Embedding(VOCAB_SIZE, HIDDEN_SIZE)
         body = keras.Sequential([embed, keras.layers.Dense(HIDDEN_SIZE)])
-        model = kind(body, sampled_seq_loss.SampledSoftmax(VOCAB_SIZE, ignore_class=0))
+        model = kind(body, make_head())
         model.compile(sampled_seq_loss.RowAdam(), jit_compile=True)
         model(labels[:1])
         return lambda: model.train_on_batch(labels, labels)
@@ -98,6 +101,7 @@ def loop_pair() -> list[Contender]:
                     table,
                     bias,
                     num_sampled=NUM_SAMPLED,
+                    sampler=SAMPLER,
                     weights=inputs.weights,
                 )
                 loss = check(loss, "loss")

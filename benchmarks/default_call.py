@@ -13,12 +13,19 @@ from measuring import on_tensorflow, timing
 from measuring.on_tensorflow import Comparison
 from measuring.timing import Contender
 from workloads import losses, traced
-from workloads.inputs import VOCAB_SIZE, make_inputs
+from workloads.inputs import REAL_SHARE, VOCAB_SIZE, make_inputs
 
 ROWS, STEPS, WIDTH = 60, 25, 64  # 1,500 tokens.
-_LONG_EPOCH = 400
+_DEFAULT_SIZE = 4096  # At `VOCAB_SIZE`.
+_LONG_EPOCH, _EARLIER_STEPS = 700, 10_000
 
 Batch = tuple[np.ndarray, np.ndarray]
+
+
+def against(baseline: losses.Loss, num_sampled: int | None, real_share: float) -> list[Contender]:
+    inputs = make_inputs(real_share=real_share)
+    ours = functools.partial(losses.default, num_sampled=num_sampled)
+    return [traced.forward_and_backward(inputs, loss) for loss in (baseline, ours)]
 
 
 def against_counts() -> list[Contender]:
@@ -48,7 +55,8 @@ def make_model(
     """Its body is a tied embedding and one layer, so it hides little of the head's cost."""
     keras.utils.set_random_seed(0)
     embed = keras.layers.Embedding(vocab_size, WIDTH)
-    body = keras.Sequential([keras.Input([None], dtype="int32"), embed, keras.layers.Dense(WIDTH)])
+    mix = keras.layers.Dense(WIDTH, use_bias=False)
+    body = keras.Sequential([keras.Input([None], dtype="int32"), embed, mix])
     head = seq.SampledSoftmax(vocab_size, num_sampled, sampler=sampler, tie_to=embed)
     model = seq.SequenceModel(body, head)
     model.compile(seq.RowAdam(0.01, sparse_only=["embeddings", "bias"]), jit_compile=False)
@@ -67,10 +75,16 @@ def layer_step(vocab_size: int) -> Contender:
 
 def function_step(vocab_size: int) -> Contender:
     inputs = make_inputs(ROWS, STEPS, WIDTH, vocab_size, real_share=1)
-    return traced.forward_and_backward(inputs, functools.partial(losses.sampled, num_sampled=None))
+    return traced.forward_and_backward(inputs, losses.default)
 
 
 def comparisons() -> Iterator[Comparison]:
+    flattened = functools.partial(losses.flattened, num_sampled=_DEFAULT_SIZE)
+    for name, share in {"padded": REAL_SHARE, "no padding": 1.0}.items():
+        yield f"dense / default, {name}", 7, functools.partial(against, losses.dense, None, share)
+        yield f"tf.nn / default, {name}", 30, functools.partial(against, flattened, None, share)
+    small = functools.partial(against, losses.flattened, losses.NUM_SAMPLED, REAL_SHARE)
+    yield "tf.nn / default, padded, S=1,024", 100, small
     yield "default / UnigramSampler", 100, against_counts
     for name, step in {"layer": layer_step, "function": function_step}.items():
         title = f"{name}, V=10,000,000 / 100,000"
@@ -81,6 +95,8 @@ def cost_of_logging(vocab_size: int, steps: int) -> float:
     """A ratio of whole times, since a median would miss the few steps that score exactly."""
     logging, silent = make_model(vocab_size), make_model(vocab_size)
     silent._untracked.training_loss = None
+    for model in (logging, silent):  # A run's first steps are scored more often.
+        model.optimizer.iterations.assign(_EARLIER_STEPS)
     pair = [
         stepping(tf.function(x.train_step, autograph=False), vocab_size) for x in (logging, silent)
     ]

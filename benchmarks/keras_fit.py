@@ -10,7 +10,7 @@ from absl import app, flags
 import sampled_seq_loss
 from measuring import on_tensorflow, timing
 from workloads.inputs import LossInputs, make_inputs
-from workloads.losses import NUM_SAMPLED
+from workloads.losses import NUM_SAMPLED, SAMPLER
 
 TURNS = flags.DEFINE_integer("turns", 200, "Timed steps of each side.", lower_bound=1)
 
@@ -25,7 +25,7 @@ def make_model(inputs: LossInputs) -> sampled_seq_loss.SequenceModel:
     """A body that does nothing, so that it hides none of the cost of `fit`."""
     vocab_size, hidden_size = inputs.table.shape
     body = keras.Sequential([keras.Input([None, hidden_size]), keras.layers.Identity()])
-    head = sampled_seq_loss.SampledSoftmax(vocab_size, NUM_SAMPLED, seed=0)
+    head = sampled_seq_loss.SampledSoftmax(vocab_size, NUM_SAMPLED, sampler=SAMPLER, seed=0)
     model = sampled_seq_loss.SequenceModel(body, head)
     head.embeddings.assign(inputs.table)
     return model
@@ -64,6 +64,7 @@ def custom_step(inputs: LossInputs, optimizer: str) -> Callable[[], keras.Variab
                 variables[0],
                 variables[1],
                 num_sampled=NUM_SAMPLED,
+                sampler=SAMPLER,
                 weights=weights,
                 seed=tf.stack([0, tf.cast(update.iterations, tf.int32)]),
             )

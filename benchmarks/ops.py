@@ -9,7 +9,11 @@ from workloads import losses
 from workloads.inputs import LossInputs, make_inputs
 from workloads.losses import Loss
 
-CASES: dict[str, Loss] = {"sampled": losses.sampled, "flattened tf.nn": losses.flattened}
+CASES: dict[str, Loss] = {
+    "default": losses.default,
+    "log-uniform": losses.sampled,
+    "flattened tf.nn": losses.flattened,
+}
 
 
 def count(loss: Loss) -> OpCounts:

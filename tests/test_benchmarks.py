@@ -75,7 +75,7 @@ def test_the_contenders_agree(inputs):
     for exact, exact_gradients in map(run, (losses.exact, losses.dense_on_real_tokens)):
         for one, other in zip([loss, *gradients], [exact, *exact_gradients], strict=True):
             np.testing.assert_allclose(one, tf.convert_to_tensor(other), atol=1e-5)
-    for sampled in (losses.sampled, losses.flattened, losses.mapped):
+    for sampled in (losses.default, losses.sampled, losses.flattened, losses.mapped):
         # Sampled losses have other values, but move the hidden states the same way.
         slope = np.ravel(run(sampled)[1][0])
         assert np.corrcoef(slope, np.ravel(gradients[0]))[0, 1] > 0.8
@@ -188,10 +188,11 @@ def test_the_exact_benchmarks_contenders_give_one_loss_and_the_gradients_that_th
 
 
 def test_the_sampled_step_never_waits_for_a_size():
-    ours, theirs = map(ops.count, (losses.sampled, losses.flattened))
-    assert ours.waits == [] and len(ours.on_device) < len(theirs.on_device)
-    assert {"Where", "Unique"} <= set(ours.on_host)
-    assert sum("MatMul" in name for name in ours.on_device) >= 3
+    default, static, theirs = map(ops.count, (losses.default, losses.sampled, losses.flattened))
+    assert len(static.on_device) < len(theirs.on_device)
+    for ours in (default, static):
+        assert ours.waits == [] and {"Where", "Unique"} <= set(ours.on_host)
+        assert sum("MatMul" in name for name in ours.on_device) >= 3
     assert len(ops.count(losses.dense_on_real_tokens).waits) == 1
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-HIDDEN_SIZE, VOCAB_SIZE, NUM_STEPS = 512, 40_000, 50
+HIDDEN_SIZE, VOCAB_SIZE, NUM_STEPS, REAL_SHARE = 512, 40_000, 50, 0.45
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ def make_inputs(
     num_steps: int = NUM_STEPS,
     hidden_size: int = HIDDEN_SIZE,
     vocab_size: int = VOCAB_SIZE,
-    real_share: float = 0.45,
+    real_share: float = REAL_SHARE,
 ) -> LossInputs:
     """Zipfian labels in sequences of gamma-distributed lengths, padded to the longest."""
     rng = np.random.default_rng(0)

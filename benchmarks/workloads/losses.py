@@ -9,6 +9,8 @@ import sampled_seq_loss
 from workloads.inputs import LossInputs
 
 NUM_SAMPLED, NUM_SAMPLED_PER_SEQUENCE, NUM_GUIDED = 1024, 128, 2048
+# The distribution of `tf.nn`, so that a comparison with it changes one thing.
+SAMPLER = sampled_seq_loss.LogUniformSampler()
 
 Loss = Callable[[LossInputs], tf.Tensor]
 
@@ -17,7 +19,7 @@ def sampled(
     inputs: LossInputs,
     *,
     num_sampled: int | None = NUM_SAMPLED,
-    sampler: sampled_seq_loss.Sampler | None = None,
+    sampler: sampled_seq_loss.Sampler | None = SAMPLER,
     negatives: Literal["batch", "sequence"] = "batch",
     implementation: Literal["fused", "tf.nn"] = "fused",
     max_tokens: int | None = None,
@@ -37,6 +39,11 @@ def sampled(
         max_tokens=max_tokens,
         training=training,
     )
+
+
+def default(inputs: LossInputs, num_sampled: int | None = None) -> tf.Tensor:
+    """Our sampled loss with the default sampler."""
+    return sampled(inputs, num_sampled=num_sampled, sampler=None)
 
 
 def per_sequence(inputs: LossInputs) -> tf.Tensor:
@@ -71,12 +78,12 @@ def dense_on_real_tokens(inputs: LossInputs) -> tf.Tensor:
     return dense(LossInputs(labels, hidden, weights, inputs.table, inputs.bias))
 
 
-def flattened(inputs: LossInputs) -> tf.Tensor:
+def flattened(inputs: LossInputs, num_sampled: int = NUM_SAMPLED) -> tf.Tensor:
     """`tf.nn.sampled_softmax_loss` on all positions of the batch at once."""
     labels = tf.reshape(inputs.labels, [-1, 1])
     hidden = tf.reshape(inputs.hidden, [-1, inputs.table.shape[1]])
     losses = tf.nn.sampled_softmax_loss(
-        inputs.table, inputs.bias, labels, hidden, NUM_SAMPLED, inputs.table.shape[0]
+        inputs.table, inputs.bias, labels, hidden, num_sampled, inputs.table.shape[0]
     )
     return _mean(losses, inputs.weights)
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 import sampled_seq_loss as seq
 from measuring.timing import Contender
 from workloads.inputs import LossInputs, make_inputs
+from workloads.losses import SAMPLER
 
 END_ID = 0
 _LAST_STEP = 21  # Every decoded row ends here.
@@ -67,7 +68,9 @@ def sampled(
     negatives: Literal["batch", "sequence", "timestep"] = "batch",
     likely: bool = False,
 ) -> Contender:
-    loss = functools.partial(seq.sampled_softmax_loss, num_sampled=sizes.S, negatives=negatives)
+    loss = functools.partial(
+        seq.sampled_softmax_loss, num_sampled=sizes.S, sampler=SAMPLER, negatives=negatives
+    )
     if likely:
         return with_gradients(loss, sizes.inputs(), likely=sizes.lists())
     return with_gradients(loss, sizes.inputs())

@@ -9,6 +9,7 @@ import tensorflow as tf
 import sampled_seq_loss as seq
 from measuring.timing import Contender
 from workloads import sized
+from workloads.losses import SAMPLER
 from workloads.sized import Sizes, traced, with_gradients
 
 
@@ -25,7 +26,7 @@ def ragged_labels(most: int) -> Contender:
     inputs, counts = sizes.inputs(), np.r_[most, np.full(sizes.B * sizes.T - 1, 2)]
     ids = np.random.default_rng(0).integers(sizes.V, size=counts.sum())
     labels = tf.RaggedTensor.from_nested_row_lengths(ids, [np.full(sizes.B, sizes.T), counts])
-    loss = functools.partial(seq.sampled_softmax_loss, num_sampled=sizes.S)
+    loss = functools.partial(seq.sampled_softmax_loss, num_sampled=sizes.S, sampler=SAMPLER)
     return with_gradients(loss, dataclasses.replace(inputs, labels=labels))
 
 
@@ -78,7 +79,7 @@ def eager_calls() -> list[Contender]:
     flat = tf.reshape(inputs.labels, [-1, 1]), tf.reshape(inputs.hidden, [-1, sizes.H])
     return [
         lambda: seq.sampled_softmax_loss(
-            inputs.labels, inputs.hidden, table, bias, num_sampled=sizes.S
+            inputs.labels, inputs.hidden, table, bias, num_sampled=sizes.S, sampler=SAMPLER
         ),
         lambda: tf.reduce_mean(tf.nn.sampled_softmax_loss(table, bias, *flat, sizes.S, sizes.V)),
     ]

@@ -18,7 +18,7 @@ from sampled_seq_loss.models.head import SampledSoftmax
 # With fewer, reading the table would cost more than their products with it.
 PROBED_TOKENS = 128
 # The share of the loss's own work that they may add, if a backward pass takes two forward ones.
-_BUDGET, _PASSES = 0.015, 3
+_BUDGET, _PASSES = 0.01, 3
 # No step takes less time than this many logits, however small its sample.
 _LEAST_LOGITS = 2**20
 # An exact loss holds all of a tower's rows, for which training alone needs no room.
