@@ -274,9 +274,10 @@ def policy(request):
     indirect=["policy"],
 )
 def test_mixed_precision(policy, mode):
-    model = make_model(tied=True, seed=1)
+    # The default sampler's draw follows the logits, so rounding might give the twin another.
+    model = make_model(tied=True, seed=1, sampler=ssl.UniformSampler())
     keras.mixed_precision.set_global_policy("float32")
-    twin = make_model(tied=True, seed=1)
+    twin = make_model(tied=True, seed=1, sampler=ssl.UniformSampler())
     start = weights_of(twin)
     for one, options in ((model, COMPILE[mode]), (twin, EAGER)):
         one.compile(keras.optimizers.SGD(0.1), **options)
