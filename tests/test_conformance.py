@@ -152,6 +152,7 @@ def converted_model(case):
 def steps_of(case, built):
     built.compile(keras.optimizers.SGD(1.0))
     built.optimizer.build(built.trainable_variables)
+    case.model = built
     case.tracked += [x.value for x in (*built.optimizer.variables, *built.metrics_variables)]
 
     def use(labels, hidden, weights):

@@ -80,12 +80,13 @@ def test_all_other_classes_at_count_one_give_the_smoothed_full_softmax():
 
 @pytest.mark.parametrize("negatives", ["batch", "sequence"])
 def test_second_derivative_matches_differences_of_the_gradient(negatives):
-    batch = make_batch()
+    # The default sampler's counts follow the states, and are constants to the gradient.
+    batch, sampler = make_batch(), ssl.LogUniformSampler()
 
     def penalty(hidden):
         with tf.GradientTape() as tape:
             tape.watch(hidden)
-            loss = LOSSES[negatives](batch.labels, hidden, batch.table, batch.bias)
+            loss = LOSSES[negatives](batch.labels, hidden, batch.table, batch.bias, sampler=sampler)
         return tf.reduce_sum(tape.gradient(loss, hidden) ** 2)
 
     hidden = tf.constant(batch.hidden)

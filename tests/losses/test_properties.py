@@ -60,6 +60,8 @@ def test_batch_order_is_irrelevant(seed):
             draw = make_draw(batch, name, num_sampled=5)
             options["sampled_values"] = draw
             shuffled_options["sampled_values"] = [part[order] for part in draw]
+        elif name != "full":  # The default sampler picks its scouts by their places.
+            options = shuffled_options = {"sampler": ssl.LogUniformSampler()}
         expected = loss_and_gradients("eager", loss, batch, weights=batch.weights, **options)
         expected[1] = expected[1][order]
         weights = batch.weights[order]

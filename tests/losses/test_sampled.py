@@ -61,6 +61,8 @@ def test_half_precision_is_close_to_float64_and_sums_in_float32(mode, name, dtyp
     )
     # The total, about 100,000, is beyond float16.
     options = {"weights": 1000.0, "reduction": "sum"}
+    if name != "full":  # The default's draw follows the logits, so rounding may change it.
+        options["sampler"] = ssl.LogUniformSampler()
     actual = loss_and_gradients(mode, LOSSES[name], half, **options)
     expected = loss_and_gradients("eager", LOSSES[name], batch, **options)
     assert [x.dtype.name for x in actual] == ["float32", dtype, table_dtype, table_dtype]
