@@ -170,7 +170,9 @@ def check_train_with_fit(page):
     assert len(moved) < 2048
 
     assert_close(page.exact, cross_entropy(page.y, page.model(page.x)))
-    assert page.sampled < page.loss and page.exact < page.loss
+    # The labels are likely by now, so the objective before the step is near the exact loss.
+    assert_close(page.sampled, page.loss, 0.01)
+    assert page.exact < page.loss
 
 
 @checks("docs/guides/replace-legacy-losses.md")
