@@ -59,7 +59,7 @@ def make_step(model: RecurrentTranslator, loss: losses.Loss, batches: Sequence[B
 
 
 def report(title: str, batches: list[Batch], make_model: Callable[[], RecurrentTranslator]) -> None:
-    contenders = {
+    contenders: dict[str, losses.Loss] = {
         "ours": losses.sampled,
         "flattened tf.nn and Adam": losses.flattened,
         "dense softmax and Adam": losses.dense,
