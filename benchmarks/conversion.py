@@ -8,10 +8,10 @@ import sampled_seq_loss
 from measuring import on_tensorflow, timing
 from measuring.timing import Contender
 from workloads.inputs import LossInputs, make_inputs
-from workloads.losses import NUM_SAMPLED
+from workloads.losses import NUM_SAMPLED, SAMPLER
 
 SAMPLERS: dict[str, tuple[sampled_seq_loss.Sampler, int]] = {  # With the rounds of each.
-    "static": (sampled_seq_loss.LogUniformSampler(), 200),
+    "static": (SAMPLER, 200),
     "guided": (sampled_seq_loss.GuidedSampler(), 30),
 }
 

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from sampled_seq_loss.base.private_apis import in_update
-from sampled_seq_loss.base.types import Size, Structure
+from sampled_seq_loss.base.types import Size, Structure, TensorLike
 
 
 def count_replicas() -> int:
@@ -78,3 +78,12 @@ def logs_of_all_replicas(metrics: list[keras.Metric]) -> dict[str, tf.Tensor]:
 
     context, replicas = tf.distribute.get_replica_context(), count_replicas()
     return context.merge_call(read) if replicas > 1 else read(context.strategy)
+
+
+def variable_of_each_replica(
+    start: TensorLike, strategy: tf.distribute.Strategy
+) -> tuple[tf.Variable, tuple[tf.Variable, ...]]:
+    """A variable that each replica writes on its own, and its copies, for the host."""
+    with tf.init_scope(), strategy.scope():
+        variable = tf.Variable(start, False, synchronization=tf.VariableSynchronization.ON_READ)
+        return variable, strategy.experimental_local_results(variable)

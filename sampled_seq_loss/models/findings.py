@@ -7,6 +7,8 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from sampled_seq_loss.base.replicas import variable_of_each_replica
+
 Logs: TypeAlias = dict[str, tf.Tensor]
 StepFunction: TypeAlias = Callable[..., Logs]
 
@@ -36,10 +38,7 @@ class Findings:
     ) -> StepFunction:
         """Wraps a step function that is not traced yet, to hand `react` each replica's findings."""
         if self._variable is None:
-            with tf.init_scope(), strategy.scope():
-                own = tf.VariableSynchronization.ON_READ
-                self._variable = tf.Variable(self._nothing, False, synchronization=own)
-                self._copies = strategy.experimental_local_results(self._variable)
+            self._variable, self._copies = variable_of_each_replica(self._nothing, strategy)
 
         def run(*args: object) -> Logs:
             try:

@@ -6,9 +6,11 @@ exactly, and what the estimate missed for them is added to it until the next tim
 
 from collections.abc import Callable
 
+import numpy as np
 import tensorflow as tf
 
 from sampled_seq_loss.base.guards import nan_where
+from sampled_seq_loss.base.replicas import variable_of_each_replica
 from sampled_seq_loss.base.seeds import next_seed, uniform
 from sampled_seq_loss.batch.picking import pick_evenly
 from sampled_seq_loss.batch.tokens import Tokens
@@ -32,11 +34,8 @@ class TrainingLoss:
     """To Keras this is a plain object, so its state is not among the weights, and is not saved."""
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        with tf.init_scope(), strategy.scope():
-            own = tf.VariableSynchronization.ON_READ
-            # The last gap between the exact loss and the estimate, and the steps until the next.
-            self.state = tf.Variable(tf.zeros([2], tf.float64), False, synchronization=own)
-        self._copies = strategy.experimental_local_results(self.state)
+        # The last gap between the exact loss and the estimate, and the steps until the next.
+        self.state, self._copies = variable_of_each_replica(np.zeros(2, np.float64), strategy)
 
     def reset(self) -> None:
         """The next step is scored exactly."""
