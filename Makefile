@@ -9,13 +9,13 @@ OLDEST := 'tensorflow==2.16.*' 'keras==3.10.*'
 # What `test-oldest` runs: where the library meets Keras, private APIs, and every way of running.
 OLDEST_TESTS ?= tests/test_conformance.py tests/test_released_files.py tests/test_released_signatures.py \
 	tests/base/test_private_apis.py tests/models/test_model_saving.py tests/models/test_model.py \
-	tests/models/test_recommender.py tests/models/test_resizing.py tests/models/test_tower.py \
+	tests/models/test_recommender.py tests/models/test_resizing.py tests/layers/test_tower.py \
 	tests/models/conversion tests/batch/test_bucketing.py tests/optimizers/test_row_adam.py
 # What `test-quick` runs: every subpackage's numbers and errors, without the costly ways of running.
 QUICK_TESTS ?= sampled_seq_loss tests/test_public_names.py tests/base/test_checks.py tests/batch \
 	tests/projection tests/sampling/test_samplers.py tests/sampling/test_likely.py tests/losses \
-	tests/search tests/optimizers tests/diagnostics/test_report.py tests/models/test_head.py \
-	tests/models/test_perplexity.py tests/compat --ignore=tests/losses/test_training.py \
+	tests/search tests/optimizers tests/diagnostics/test_report.py tests/layers/test_head.py \
+	tests/metrics/test_perplexity.py tests/compat --ignore=tests/losses/test_training.py \
 	-k 'not xla and not graph and not compiled'
 PYTEST := -m pytest -q -n 2 --dist worksteal
 

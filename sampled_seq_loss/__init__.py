@@ -1,10 +1,11 @@
 """Sampled and exact softmax losses for variable-length sequences in TensorFlow."""
 
-from sampled_seq_loss import compat
+from sampled_seq_loss import compat, saved
 from sampled_seq_loss.base.merging import merge_rows
 from sampled_seq_loss.batch.bucketing import batch_by_tokens
 from sampled_seq_loss.diagnostics.finite import check_finite
 from sampled_seq_loss.diagnostics.report import SamplingReport, sampling_report
+from sampled_seq_loss.layers.head import SampledSoftmax
 from sampled_seq_loss.losses.ctc import ctc_loss
 from sampled_seq_loss.losses.full import full_softmax_loss, token_log_probs
 from sampled_seq_loss.losses.masked_softmax import (
@@ -13,12 +14,11 @@ from sampled_seq_loss.losses.masked_softmax import (
     masked_softmax,
 )
 from sampled_seq_loss.losses.sampled import sampled_softmax_loss
+from sampled_seq_loss.metrics.perplexity import Perplexity
+from sampled_seq_loss.metrics.ranking import NDCG, MeanReciprocalRank, RecallAtK
 from sampled_seq_loss.models.conversion.trainer import from_model
-from sampled_seq_loss.models.head import SampledSoftmax
 from sampled_seq_loss.models.model import SequenceModel
-from sampled_seq_loss.models.perplexity import Perplexity
 from sampled_seq_loss.models.plain_checkpoint import PlainModelCheckpoint
-from sampled_seq_loss.models.ranking_metrics import NDCG, MeanReciprocalRank, RecallAtK
 from sampled_seq_loss.models.resizing.resize import resize_vocabulary
 from sampled_seq_loss.optimizers.loss_scaling import RowLossScaleOptimizer
 from sampled_seq_loss.optimizers.row_adam import RowAdam
@@ -82,5 +82,6 @@ __all__ = [
 ]
 
 # The subpackages are private, so they are not offered as attributes of the package.
+del saved  # Imported for what it registers.
 for _name in [name for name in globals() if name[0] != "_" and name not in __all__]:
     del globals()[_name]

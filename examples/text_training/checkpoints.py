@@ -15,7 +15,7 @@ from text_data.errors import InputError
 
 Settings = Mapping[str, object]  # Values that JSON can hold.
 
-_FORMAT = 1
+_FORMAT = 2
 _NAME = "checkpoint.npz"
 # What holds for a checkpoint that does not say, as those of 0.1.0 do not.
 _IMPLIED: Settings = {"--model": "gru", "--vocabulary": "words"}
@@ -28,6 +28,15 @@ def read_settings(directory: str) -> Settings:
         return {}
     with _reading(path) as saved:
         return {**_IMPLIED, **json.loads(saved["settings"].item())}
+
+
+def _arrays_in(saved: Mapping[str, np.ndarray], settings: Settings) -> list[np.ndarray]:
+    """Format 1 also held a Transformer's transposed kernel and its fingerprints, before a seed."""
+    arrays = [saved[f"arr_{index}"] for index in range(len(saved) - 1)]
+    if settings["format"] == 1 and settings["--model"] == "transformer":
+        seed = next(index for index, array in enumerate(arrays) if not array.ndim)
+        del arrays[seed - 2 : seed]
+    return arrays
 
 
 @contextlib.contextmanager
@@ -56,10 +65,14 @@ class Checkpoint:
         """Loads the checkpoint, if there is one."""
         if not self.path.exists():
             return False
-        self._check_settings(read_settings(str(self.path.parent)))
+        settings = read_settings(str(self.path.parent))
+        self._check_settings(
+            {**settings, "format": _FORMAT} if settings["format"] == 1 else settings
+        )
         with _reading(self.path) as saved:
-            for index, variable in enumerate(self._variables()):
-                variable.assign(saved[f"arr_{index}"])
+            arrays, variables = _arrays_in(saved, settings), self._variables()
+            for variable, array in zip(variables, arrays[: len(variables)], strict=True):
+                variable.assign(array)
         return True
 
     def save(self) -> None:

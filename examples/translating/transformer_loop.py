@@ -49,6 +49,5 @@ class TransformerLoop(FitLoop):
 
     @property
     def weights(self) -> list[keras.Variable]:
-        """The network's own come first and are up to date, so that they can be loaded alone."""
-        own = self.model.to_model().variables
-        return own + [x for x in self.model.variables if not any(x is y for y in own)]
+        """With the state of dropout. The network's own come first, so they can be loaded alone."""
+        return self.model.variables

@@ -10,15 +10,16 @@ import functools
 import math
 import operator
 import string
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import is_integer
+from sampled_seq_loss.base.merging import values_of
 from sampled_seq_loss.base.runtime import current_runtime
 from sampled_seq_loss.base.tensors import widen
-from sampled_seq_loss.base.types import Flag, Size
+from sampled_seq_loss.base.types import DenseOrRagged, Flag, Gradient, Size
 
 
 class DeferredGuard(NamedTuple):
@@ -97,6 +98,19 @@ def any_fault(*flags: Flag) -> Flag:
     if tf.executing_eagerly() or not tensors:
         return False
     return functools.reduce(operator.or_, tensors)
+
+
+def may_have_faults(values: Iterable[Gradient | DenseOrRagged | None]) -> tf.Tensor:
+    """True if any number is not finite, or the sum of a tensor's is not. One quick pass."""
+    probes = []
+    for value in values:
+        if value is not None:
+            numbers = value.flat_values if isinstance(value, tf.RaggedTensor) else values_of(value)
+            numbers = tf.convert_to_tensor(numbers)
+            if numbers.dtype == tf.float16:  # Its own sum would often overflow.
+                numbers = tf.cast(numbers, tf.float32)
+            probes.append(tf.cast(tf.reduce_sum(numbers), tf.float64))
+    return ~tf.reduce_all(tf.math.is_finite(tf.stack([tf.zeros([], tf.float64), *probes])))
 
 
 def nan_where(values: tf.Tensor, bad: Flag) -> tf.Tensor:

@@ -7,17 +7,20 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
+from keras.src.models.functional import Functional
 from keras.src.trainers.compile_utils import CompileMetrics
+from keras.src.trainers.epoch_iterator import EpochIterator
 from tensorflow.python.distribute.distribute_lib import get_update_replica_id
 from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
 from tensorflow.python.eager.record import could_possibly_record, should_record_backprop
 from tensorflow.python.ops.variables import PartitionedVariable
 
 from sampled_seq_loss.base.types import Gradient, Nested, Structure, Variable
+from sampled_seq_loss.base.upgrades import former_variable
 
 Interceptor: TypeAlias = Callable[..., object]
 
@@ -123,6 +126,11 @@ def set_untracked(layer: keras.Layer, name: str, value: object) -> None:
     object.__setattr__(layer, name, value)
 
 
+def parts_of(layer: keras.Layer) -> list[keras.Layer]:
+    """`layers_of` without the input layers, which a `Sequential` gains as it is built or loaded."""
+    return [x for x in layers_of(layer) if not isinstance(x, keras.layers.InputLayer)]
+
+
 def mask_dropping_layers(body: keras.Layer) -> list[keras.Layer]:
     """In Keras 3.16 these layers compute their output's mask, but a flag has it thrown away."""
     kinds = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
@@ -135,30 +143,32 @@ def pass_masks_on(body: keras.Layer) -> None:
         layer.supports_masking = True
 
 
-class _InterceptedCall:
-    """Stands in for a layer's `call`. Each replica has a thread, and so its own interceptors."""
+class _Intercepted:
+    """Stands in for a layer's method. Each replica has a thread, and so its own interceptors."""
 
-    def __init__(self, layer: keras.Layer) -> None:
-        self.layer, self.call, self.was_patched = layer, layer.call, "call" in vars(layer)
+    def __init__(self, layer: keras.Layer, name: str) -> None:
+        self.layer, self.name, self.method = layer, name, getattr(layer, name)
+        self.was_patched = name in vars(layer)
         self.interceptors: list[tuple[int, Interceptor]] = []
-        functools.update_wrapper(self, layer.call, updated=())
+        functools.update_wrapper(self, self.method, updated=())
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        call = self.call
+        method = self.method
         for thread, interceptor in list(self.interceptors):
             if thread == threading.get_ident():
-                call = functools.partial(interceptor, self.layer, call)
-        return call(*args, **kwargs)
+                method = functools.partial(interceptor, self.layer, method)
+        return method(*args, **kwargs)
 
 
 @contextlib.contextmanager
-def intercepting_calls(layers: Sequence[keras.Layer], interceptor: Interceptor) -> Iterator[None]:
-    """In this thread, `interceptor(layer, call, *args, **kwargs)` runs in place of each `call`."""
+def _intercepting(
+    methods: Iterable[tuple[keras.Layer, str]], interceptor: Interceptor
+) -> Iterator[None]:
     entry, patches = (threading.get_ident(), interceptor), []
-    for layer in dict.fromkeys(layers):
-        if not isinstance(vars(layer).get("call"), _InterceptedCall):
-            vars(layer)["call"] = _InterceptedCall(layer)
-        patches.append(vars(layer)["call"])
+    for layer, name in dict.fromkeys(methods):
+        if not isinstance(vars(layer).get(name), _Intercepted):
+            vars(layer)[name] = _Intercepted(layer, name)
+        patches.append(vars(layer)[name])
         patches[-1].interceptors.append(entry)
     try:
         yield
@@ -166,13 +176,56 @@ def intercepting_calls(layers: Sequence[keras.Layer], interceptor: Interceptor) 
         for patch in patches:
             patch.interceptors.remove(entry)
             if not patch.interceptors:
-                del vars(patch.layer)["call"]
-                vars(patch.layer).update({"call": patch.call} if patch.was_patched else {})
+                del vars(patch.layer)[patch.name]
+                vars(patch.layer).update({patch.name: patch.method} if patch.was_patched else {})
+
+
+def intercepting_calls(
+    layers: Sequence[keras.Layer], interceptor: Interceptor
+) -> contextlib.AbstractContextManager[None]:
+    """In this thread, `interceptor(layer, call, *args, **kwargs)` runs in place of each call."""
+    methods = ((x, "quantized_call" if x.quantization_mode else "call") for x in layers)
+    return _intercepting(methods, interceptor)
+
+
+def without_remat(layers: Sequence[keras.Layer]) -> contextlib.AbstractContextManager[None]:
+    """In this thread, layers that were made in a `RematScope` run as if they were not."""
+    methods = ((layer, "rematerialized_call") for layer in layers)
+    return _intercepting(methods, lambda layer, method, call, /, *args, **kwargs: call)
+
+
+class GraphCall(NamedTuple):
+    """One call of a layer in a functional model. The arguments hold symbolic tensors."""
+
+    layer: keras.Layer
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+
+
+def graph_of(layer: keras.Layer) -> keras.Model | None:
+    """The functional model that is all that a call of `layer` runs, if there is one."""
+    if type(layer).call is keras.Sequential.call:
+        return layer._functional
+    return layer if type(layer).call is Functional.call else None
+
+
+def calls_in(graph: keras.Model) -> list[GraphCall]:
+    """Those of a functional model, from its outputs back to its inputs."""
+    nodes = [node for _, level in sorted(graph._nodes_by_depth.items()) for node in level]
+    calls = [GraphCall(x.operation, x.arguments.args, x.arguments.kwargs) for x in nodes]
+    return [call for call in calls if isinstance(call.layer, keras.Layer)]
 
 
 def first_argument(args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     """The inputs of an intercepted call, which may come by name."""
     return next(iter([*args, *kwargs.values()]), None)
+
+
+def step_function_of(
+    model: keras.Model, step: Callable[[Nested], Structure]
+) -> Callable[[Iterator[Nested]], Structure]:
+    """A new function that runs `step` on an iterator's batches, as the model is compiled to."""
+    return model._make_function(step)
 
 
 class SignatureHook:
@@ -199,21 +252,39 @@ class BuildHook:
     """Replaces a private part of `keras.Model`. Needs `_build_for`."""
 
     def _maybe_symbolic_build(
-        self: keras.Model,
-        iterator: Iterable[tuple[Iterator[Nested], ...]] | None = None,
-        data_batch: Nested = None,
+        self: keras.Model, iterator: EpochIterator | None = None, data_batch: Nested = None
     ) -> None:
         """Keras averages the replicas' first batches: not with unequal lengths, or workers."""
+        if iterator is not None and iterator.steps_per_epoch is None:
+            _run_each_epoch_to_its_end(iterator)
         if self._distribute_strategy is None:
             return
         if not self.built and iterator is not None:
             batches = next(iter(iterator))[-1]
             data_batch = self.distribute_strategy.experimental_local_results(next(batches))[0]
-        with self.distribute_strategy.scope():
-            if not self.built:
+        if not self.built:
+            with self.distribute_strategy.scope():
                 self._build_for(keras.utils.unpack_x_y_sample_weight(data_batch)[0])
-            if self.optimizer is not None and not self.optimizer.built:
-                self.optimizer.build(self.trainable_variables)
+
+
+def _run_each_epoch_to_its_end(epochs: EpochIterator) -> None:
+    """With data of unknown length, Keras stops each epoch at the length of the first."""
+    begin = epochs.data_adapter.on_epoch_begin
+
+    def begin_anew() -> None:
+        begin()
+        epochs._num_batches = epochs.data_adapter.num_batches
+
+    epochs.data_adapter.on_epoch_begin = begin_anew
+
+
+class CheckpointHook:
+    """Extends a private part of `keras.Layer`."""
+
+    def _lookup_dependency(self: keras.Layer, name: str, *args: object) -> object:
+        """What a TensorFlow checkpoint restores the attribute `name` into."""
+        found = keras.Layer._lookup_dependency(self, name, *args)
+        return former_variable(self, name) if found is None else found
 
 
 class OptimizerHooks:
@@ -255,10 +326,15 @@ def learning_rate_of(optimizer: keras.Optimizer) -> object:
     return optimizer._learning_rate
 
 
+def variables_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Those that the optimiser was built for."""
+    return list(optimizer._trainable_variables)
+
+
 def moving_averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
     """Each variable of a built optimiser that has an average for `use_ema`, with that average."""
     averages = getattr(optimizer, "_model_variables_moving_average", ())
-    pairs = zip(optimizer._trainable_variables, averages, strict=False)
+    pairs = zip(variables_of(optimizer), averages, strict=False)
     return [(variable, average) for variable, average in pairs if average is not None]
 
 

@@ -59,6 +59,9 @@ def call_unless(
 
         tf.cond(strategy.experimental_local_results(flag)[0] > 0, lambda: None, call)
 
+    if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
+        tf.cond(condition, lambda: None, lambda: (function(argument), None)[1])
+        return
     flag = sum_over_replicas(tf.cast(condition, tf.float32))
     tf.distribute.get_replica_context().merge_call(decide, args=(flag, argument))
 

@@ -13,8 +13,9 @@ from sampled_seq_loss.batch.padding import Padding
 from sampled_seq_loss.batch.reduction import Unreduced, reduce
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.losses.from_logits import function_losses, is_one_hot, logit_losses
+from sampled_seq_loss.losses.options import LossOptions
 from sampled_seq_loss.losses.sampled import sampled_softmax_loss
-from sampled_seq_loss.sampling.drawing import check_sampling
+from sampled_seq_loss.sampling.drawing import Sampling
 
 LossFunction = Callable[..., tf.Tensor]
 
@@ -22,22 +23,7 @@ COMPAT_NAMES = ArgumentNames(
     hidden="`logits`", padding_advice="If that is padding, give it a weight of 0."
 )
 # What `sampled_softmax_loss` takes beyond its data, padding and reduction.
-_OPTIONS = (
-    "sampler",
-    "negatives",
-    "seed",
-    "likely",
-    "objective",
-    "label_smoothing",
-    "z_loss",
-    "similarity",
-    "temperature",
-    "soft_cap",
-    "remove_accidental_hits",
-    "exclude",
-    "max_tokens",
-    "training",
-)
+_OPTIONS = sorted({*LossOptions.names(), "seed", "likely", "training"} - {"ignore_class"})
 
 
 def sampled_loss_function(
@@ -69,11 +55,8 @@ def sampled_loss_function(
         10.597
     """
     if unknown := sorted(set(options) - set(_OPTIONS)):
-        raise TypeError(
-            f"The sampled loss takes the options {list(_OPTIONS)}. Received: {unknown}."
-        )
-    negatives = options.get("negatives", "batch")
-    check_sampling(num_sampled, negatives, options.get("sampler"))
+        raise TypeError(f"The sampled loss takes the options {_OPTIONS}. Received: {unknown}.")
+    Sampling(num_sampled, options.get("sampler"), options.get("negatives", "batch"))
     return SampledLoss(embeddings=embeddings, bias=bias, num_sampled=num_sampled, **options)
 
 

@@ -1,7 +1,6 @@
 """Finding the non-finite values of a named tensor, and saying where they are."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import TypeAlias
 
 import keras
@@ -33,10 +32,21 @@ class CheckedTensor:
     @property
     def template(self) -> str:
         """A line of the report, with the `FIELDS` to fill in."""
-        title = self.title.replace("{", "(").replace("}", ")")
         place = ", ".join(f"{a} {{{b}}}" for a, b in zip(self.axes, FIELDS[3:5], strict=False))
-        line = f"{title}: {{nans}} NaN and {{infs}} infinite of {{size}} values"
+        line = f"{self._plain_title}: {{nans}} NaN and {{infs}} infinite of {{size}} values"
         return f"{line}, the first at {place}." if place else f"{line}."
+
+    @property
+    def padding_template(self) -> str:
+        """A line about the padding, with the same fields."""
+        return (
+            f"{self._plain_title}: {{padded}} more at padding, "
+            "which can reach a gradient as 0 * NaN."
+        )
+
+    @property
+    def _plain_title(self) -> str:
+        return self.title.replace("{", "(").replace("}", ")")
 
     def summary(self) -> tf.Tensor:
         """The `FIELDS`, as int64."""
@@ -87,17 +97,6 @@ def name_of(variable: Variable) -> str:
 
 def is_float(value: object) -> bool:
     return getattr(value, "dtype", None) in FLOAT_TYPES
-
-
-def may_have_faults(values: Sequence[Checkable]) -> tf.Tensor:
-    """True if any number is not finite, and now and then for very large ones. One quick pass."""
-    flags = [tf.constant(True)]
-    for value in values:
-        numbers = tf.convert_to_tensor(value.flat_values if is_ragged(value) else values_of(value))
-        # A sum in float16 would often overflow.
-        probe = numbers if numbers.dtype == tf.float16 else tf.reduce_sum(numbers)
-        flags.append(tf.reduce_all(tf.math.is_finite(probe)))
-    return ~tf.reduce_all(flags)
 
 
 def skips_overflows(optimizer: keras.optimizers.Optimizer | None) -> Flag:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.checks import as_tensor
 from sampled_seq_loss.base.gradients import WithBackward, custom_gradient
-from sampled_seq_loss.base.guards import fail_if
+from sampled_seq_loss.base.guards import fail_if, may_have_faults
 from sampled_seq_loss.base.merging import is_sparse, map_values
 from sampled_seq_loss.base.private_apis import keras_mask, set_keras_mask, unwrap_variable
 from sampled_seq_loss.base.runtime import current_runtime
@@ -30,7 +30,6 @@ from sampled_seq_loss.diagnostics.faults import (
     Checkable,
     CheckedTensor,
     is_float,
-    may_have_faults,
 )
 
 # From a tensor to the flags of its real places, or None.

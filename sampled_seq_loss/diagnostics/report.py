@@ -34,7 +34,6 @@ from sampled_seq_loss.projection.inputs import OutputLayer, Projection, pack_inp
 from sampled_seq_loss.projection.targets import Penalties
 from sampled_seq_loss.sampling.candidates import Candidates
 from sampled_seq_loss.sampling.drawing import Sampling, draw
-from sampled_seq_loss.sampling.guided import GuidedSampler
 from sampled_seq_loss.sampling.in_batch import InBatchSampler
 from sampled_seq_loss.sampling.request import Sampler
 
@@ -182,8 +181,7 @@ class _Comparison:
         size, exact = self.size_of(sampling), self.exact
         if size >= self._projection.table.vocab_size:
             return Row(size, exact.mean, 1.0, 1.0, 1.0)
-        is_guided = isinstance(sampling.sampler, GuidedSampler)
-        sampled, shares = self._guided(sampling) if is_guided else self._static(sampling)
+        sampled, shares = self._guided(sampling) if sampling.is_guided else self._static(sampling)
         coverage = min(float(reduce(shares, self._tokens, "mean")), 1.0)
         hidden_cosine = _cosine(sampled.gradients[:1], exact.gradients[:1])
         table_cosine = _cosine(sampled.gradients[1:], exact.gradients[1:])
@@ -198,7 +196,7 @@ class _Comparison:
                 *advice,
                 "The gradient of `hidden` is zero. Check again when the model has trained.",
             )
-        if isinstance(sampler, GuidedSampler):
+        if Sampling(None, sampler).is_guided:
             return (ADVICE_ON_GUIDED,)
         cosines = {row.num_sampled: row.hidden_cosine for row in rows}
         return *advice, *advise_on_size(cosines, vocab_size)

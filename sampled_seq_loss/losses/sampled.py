@@ -34,7 +34,6 @@ from sampled_seq_loss.losses.scoring import (
 from sampled_seq_loss.projection.computed import Embeddings
 from sampled_seq_loss.projection.inputs import OutputLayer, Projection, pack_inputs
 from sampled_seq_loss.sampling.drawing import Sampling, draw
-from sampled_seq_loss.sampling.guided import GuidedSampler
 from sampled_seq_loss.sampling.request import Sampler
 from sampled_seq_loss.sampling.sizes import NCE_SIZE
 
@@ -165,7 +164,7 @@ def sampled_softmax_loss(
     observer = reduction if isinstance(reduction, Observed) else None
 
     def sampled(projection: Projection) -> tf.Tensor:
-        if isinstance(sampler, GuidedSampler):  # It draws from the scores, so those come first.
+        if sampling.is_guided:  # It draws from the scores, so those come first.
             return guided_losses(tokens, projection, sampling, scoring.penalties).losses
         candidates = draw(tokens, projection, sampling, training)
         scored = score(tokens, projection, candidates, scoring)
@@ -174,7 +173,7 @@ def sampled_softmax_loss(
         return scored.losses
 
     losses = sampled_or_exact(samples, sampled, tokens, projection, scoring, is_sum(reduction))
-    scores_all = samples is False or isinstance(sampler, GuidedSampler)
+    scores_all = samples is False or sampling.is_guided
     if observer is not None and scores_all and any(scoring.penalties):
         observer.tell(Estimate(losses, vocab_size))
     return reduce(losses, tokens, reduction, normalizer)

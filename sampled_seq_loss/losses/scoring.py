@@ -21,8 +21,7 @@ from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.projection.targets import Penalties
 from sampled_seq_loss.sampling.candidates import Candidates
 from sampled_seq_loss.sampling.drawing import Sampling
-from sampled_seq_loss.sampling.guided import GuidedSampler, refuse_computed_rows, refuse_options
-from sampled_seq_loss.sampling.request import Sampler
+from sampled_seq_loss.sampling.guided import refuse_computed_rows, refuse_options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +64,9 @@ class Scoring:
         """The terms beside the cross-entropy, as Python numbers, which fit any tensor's type."""
         return Penalties(float(self.label_smoothing), float(self.z_loss))
 
-    def check_sampler(self, sampler: Sampler | None) -> None:
+    def check_sampling(self, sampling: Sampling) -> None:
         """A guided sample stands for the exact softmax, which has none of these options."""
-        if isinstance(sampler, GuidedSampler):
+        if sampling.is_guided:
             refuse_options(
                 {
                     "objective='nce'": self.objective == "nce",
@@ -79,9 +78,8 @@ class Scoring:
 
     def check_supports(self, tokens: Tokens, projection: Projection, sampling: Sampling) -> None:
         """Requires the sampler and the implementation to have every option of the call."""
-        self.check_sampler(sampling.sampler)
-        is_computed = isinstance(projection.given.embeddings, ComputedTable)
-        if is_computed and isinstance(sampling.sampler, GuidedSampler):
+        self.check_sampling(sampling)
+        if sampling.is_guided and isinstance(projection.given.embeddings, ComputedTable):
             refuse_computed_rows("a ComputedTable")
         if self.implementation == "tf.nn":
             reference.check_supported(tokens, projection, sampling.negatives, self.penalties)

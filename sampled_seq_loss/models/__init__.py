@@ -1,7 +1,7 @@
-"""The Keras layer, model and metrics.
+"""Keras models around a head.
 
-`head.SampledSoftmax` owns the table, and `model.SequenceModel` connects it to `compile` and `fit`.
-A metric is a module like `perplexity`, and `evaluation` feeds it the real tokens. `conversion`
-makes such a model of a plain one, and `plain_model` goes the other way. The other modules are
-parts of the model.
+`model.SequenceModel` runs the steps of `fit` and `evaluate`. For each, `batches` lines the labels
+up with the states, and `step_check` keeps a fault from the weights and the figures. `serving` has
+what it shares with the `recommender`. `conversion` makes such a model of a plain one, and
+`plain_model` goes the other way.
 """

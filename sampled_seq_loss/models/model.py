@@ -2,35 +2,31 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import as_tensor, require_bool
-from sampled_seq_loss.base.guards import deferring_guards, fail_if
+from sampled_seq_loss.base.checks import require_bool
+from sampled_seq_loss.base.guards import any_fault, fail_if, may_have_faults
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, restore, serializable
 from sampled_seq_loss.base.names import MODEL_NAMES
-from sampled_seq_loss.base.private_apis import BuildHook, ExportHook, layers_of, pass_masks_on
-from sampled_seq_loss.base.replicas import call_unless, logs_of_all_replicas, share_of_replica
-from sampled_seq_loss.base.runtime import current_runtime
+from sampled_seq_loss.base.private_apis import BuildHook, ExportHook, parts_of, pass_masks_on
+from sampled_seq_loss.base.replicas import logs_of_all_replicas, share_of_replica
 from sampled_seq_loss.base.types import Config, DenseOrRagged, Flag, Gradient, Nested, Shape
-from sampled_seq_loss.batch.padding import from_sample_weight
+from sampled_seq_loss.base.upgrades import upgrade_head
 from sampled_seq_loss.batch.reduction import Unreduced, reduce
-from sampled_seq_loss.batch.sequences import is_ragged
 from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.diagnostics.faults import CheckedTensor, skips_overflows
+from sampled_seq_loss.layers.head import SampledSoftmax
+from sampled_seq_loss.layers.kept_table import Callbacks, KeptTable
+from sampled_seq_loss.layers.tying import read_width
 from sampled_seq_loss.losses.scoring import Estimate, Inspected, Observed
-from sampled_seq_loss.models.bad_input import BadInputCheck
-from sampled_seq_loss.models.evaluation import MetricLike, TokenMetrics
-from sampled_seq_loss.models.findings import Logs, StepFunction, StepWarning
-from sampled_seq_loss.models.head import SampledSoftmax
-from sampled_seq_loss.models.mistakes import (
-    warn_of_double_projection,
-    warn_of_first_step_only,
-    warn_of_lost_mask,
-    warn_of_lost_time_axis,
-)
+from sampled_seq_loss.metrics.token_metrics import MetricLike, TokenMetrics
+from sampled_seq_loss.models.batches import BatchReader
+from sampled_seq_loss.models.fine_tuning import Adapters, describe_tuning, has_lora, restore_tuning
 from sampled_seq_loss.models.model_inputs import (
     Specs,
     declared_inputs,
@@ -39,30 +35,29 @@ from sampled_seq_loss.models.model_inputs import (
     pad_ragged,
     serving_signature,
     symbolic,
-    with_known_rank,
 )
-from sampled_seq_loss.models.next_item import NextItemChecks, seen_ids, with_last_step_first
+from sampled_seq_loss.models.next_item import check_seen, left_out_ids
 from sampled_seq_loss.models.plain_model import plain_model
 from sampled_seq_loss.models.recommender import Recommender
 from sampled_seq_loss.models.recording import Recording
-from sampled_seq_loss.models.serving import Serving
+from sampled_seq_loss.models.serving import ServedModel
 from sampled_seq_loss.models.sharing import find_shared, with_shared
-from sampled_seq_loss.models.step_check import Step, StepCheck
-from sampled_seq_loss.models.tower import Tower
+from sampled_seq_loss.models.step_check import StepCheck
+from sampled_seq_loss.models.step_functions import Logs, StepFunction
 from sampled_seq_loss.models.training_loss import PROBED_TOKENS, ExactLosses, TrainingLoss
-from sampled_seq_loss.models.tying import read_width
 from sampled_seq_loss.optimizers.decay import exclude_positions, undecayed_positions
 from sampled_seq_loss.optimizers.loss_scaling import RowLossScaleOptimizer
 from sampled_seq_loss.optimizers.preparing import merge_for
+from sampled_seq_loss.optimizers.skipping import update_unless
 from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.projection.targets import Penalties
-from sampled_seq_loss.sampling.samplers import UnigramSampler
 from sampled_seq_loss.search.standing import Standing, losses_and_standing
 
 # What Keras gives for the loss and the metrics depends on their number, and on `return_dict`.
 Results: TypeAlias = Any
 
 _UNEXPLAINED = "The batch is invalid. To see why, compile the model with jit_compile=False."
+_LEAST_TELLING_SIZE = 256  # Below this, a hidden size may well equal the number of classes.
 
 
 @dataclasses.dataclass
@@ -70,14 +65,13 @@ class _Untracked:
     """State in a plain object, which Keras neither tracks nor locks when the model is built."""
 
     any_length: bool  # The body does not say how long its inputs are.
+    names_faults: bool
+    batches: BatchReader
     metrics: TokenMetrics
-    check: StepCheck | None
-    bad_input: BadInputCheck = dataclasses.field(default_factory=BadInputCheck)
-    next_item: NextItemChecks = dataclasses.field(default_factory=NextItemChecks)
+    check: StepCheck
     inputs: Specs | None = None
     training_loss: TrainingLoss | None = None
     is_fitting: bool = False
-    traced_counts: UnigramSampler | None = None  # Those of `adapt` in the training step.
 
 
 class _Scored(NamedTuple):
@@ -90,6 +84,7 @@ class _Scored(NamedTuple):
     standing: Standing | None  # Only for ranking metrics.
     estimate: Estimate | None  # Only if `losses` are not the cross-entropies.
     exact_losses: ExactLosses
+    bad: Flag  # A guard has failed that leaves the loss as it is.
 
     def share_of_all_replicas(self) -> tf.Tensor:
         """This replica's part of the whole batch's loss."""
@@ -103,12 +98,13 @@ class _Scored(NamedTuple):
 
 
 @serializable
-class SequenceModel(BuildHook, ExportHook, Serving):
+class SequenceModel(BuildHook, ExportHook, ServedModel):
     """A body and a `SampledSoftmax` head, for `compile`, `fit`, `evaluate` and `predict`.
 
     `fit` samples, and logs a close estimate of the cross-entropy. `evaluate` and validation give
     the exact one and the metrics, as means over the real tokens of all batches. `predict` and
-    calls give logits.
+    calls give logits. A step with a bad id, a bad label or a NaN changes nothing, and raises an
+    error.
 
     Labels are `[B, T]`, one for each step, or `[B]` for the item after each row's last real step.
 
@@ -121,8 +117,8 @@ class SequenceModel(BuildHook, ExportHook, Serving):
             `sampled_softmax_loss`. It runs in training only.
         seen: A Keras layer or model from the same inputs to `[B, K]` ids that the ranking metrics
             and `recommender` leave out. A label among them is a miss. It changes no loss.
-        check_finite: Whether `fit` stops at the first NaN or infinity in the loss or a gradient,
-            before the update, with an error that says where it arose.
+        check_finite: Whether the error for a NaN or an infinity says where it arose. That keeps
+            every layer's output and its gradient, which takes memory.
         **kwargs: Those of `keras.Model`, such as `name`.
 
     Examples:
@@ -139,6 +135,7 @@ class SequenceModel(BuildHook, ExportHook, Serving):
     optimizer: keras.optimizers.Optimizer
     train_function: StepFunction
     test_function: StepFunction
+    _masks_labels = True
 
     def __init__(
         self,
@@ -169,12 +166,15 @@ class SequenceModel(BuildHook, ExportHook, Serving):
                 "The head's `tie_to` must be a layer of `body`, which trains and saves it. "
                 f"Received: {head.tie_to.name!r}, which is not in {body.name!r}."
             )
+        head._refuse_activity_regularizer()
         self.body, self.head, self.likely, self.seen = body, head, likely, seen
         self.supports_masking = True
         self._untracked = _Untracked(
             any_length=declared_inputs(body) is None,
+            names_faults=check_finite,
+            batches=BatchReader(body, head, self._masks_labels),
             metrics=TokenMetrics(None, None),
-            check=StepCheck() if check_finite else None,
+            check=StepCheck(self.distribute_strategy),
         )
         # A built model takes no more layers or metrics, which a subclass may be about to add.
         if declared_inputs(body) is not None and type(self) is SequenceModel:
@@ -211,7 +211,7 @@ class SequenceModel(BuildHook, ExportHook, Serving):
                 layer(symbolic(self._untracked.inputs))
         if not self.head.built:
             read_width(outputs[0].shape, self.head.tie_to, MODEL_NAMES)
-        warn_of_double_projection(outputs[0].shape, self.head)
+            _check_not_logits(outputs[0].shape, self.head)
         self.head.build(outputs[0].shape)
 
     def _pass_masks_on(self) -> None:
@@ -272,7 +272,18 @@ class SequenceModel(BuildHook, ExportHook, Serving):
     def metrics(self) -> list[keras.metrics.Metric]:
         return [*super().metrics, *self._untracked.metrics.for_keras]
 
-    def fit(self, *args: Any, class_weight: None = None, **kwargs: Any) -> keras.callbacks.History:
+    def fit(
+        self,
+        x: Nested = None,
+        y: Nested = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: int | str = "auto",
+        callbacks: Callbacks = None,
+        *args: Any,
+        class_weight: None = None,
+        **kwargs: Any,
+    ) -> keras.callbacks.History:
         """Trains with the sampled loss. The arguments are Keras's, without `class_weight`."""
         _check_no_class_weight(class_weight)
         if isinstance(self.distribute_strategy, tf.distribute.ParameterServerStrategy):
@@ -280,9 +291,10 @@ class SequenceModel(BuildHook, ExportHook, Serving):
                 "Keras's `fit` does not run under ParameterServerStrategy. Call "
                 "sampled_softmax_loss in a step that a ClusterCoordinator schedules."
             )
-        self._untracked.is_fitting = True
+        callbacks, self._untracked.is_fitting = self._kept_table.among(callbacks), True
         try:
-            return super().fit(*args, **kwargs)
+            with self._kept_table.keeping():
+                return super().fit(x, y, batch_size, epochs, verbose, callbacks, *args, **kwargs)
         finally:
             self._untracked.is_fitting = False
 
@@ -292,103 +304,131 @@ class SequenceModel(BuildHook, ExportHook, Serving):
         if self._untracked.is_fitting and self._untracked.training_loss is not None:
             self._untracked.training_loss.reset()
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Results:
+    def evaluate(
+        self,
+        x: Nested = None,
+        y: Nested = None,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        sample_weight: Nested = None,
+        steps: int | None = None,
+        callbacks: Callbacks = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Results:
         """The exact loss and the metrics. The arguments are Keras's."""
-        with self._keeping_rows():
-            return super().evaluate(*args, **kwargs)
+        first = x, y, batch_size, verbose, sample_weight, steps, self._kept_table.among(callbacks)
+        with self._kept_table.keeping():
+            return super().evaluate(*first, *args, **kwargs)
 
     def train_on_batch(self, *args: Any, class_weight: None = None, **kwargs: Any) -> Results:
         """Makes one update. The arguments are Keras's, without `class_weight`."""
         _check_no_class_weight(class_weight)
-        return super().train_on_batch(*args, **kwargs)
+        with self._kept_table.keeping():
+            return super().train_on_batch(*args, **kwargs)
 
-    def train_step(self, data: Nested) -> Logs:
-        state, x = self._untracked, keras.utils.unpack_x_y_sample_weight(data)[0]
-        if not self.built:
-            self._build_for(x)
-        compiled, checks_finite = current_runtime().compiled, state.check is not None
-        parts = [self.body] if self.head.tower is None else [self.body, self.head.tower]
-        layers = [*dict.fromkeys(layer for part in parts for layer in layers_of(part))]
-        recording = Recording(layers if compiled or checks_finite else [])
-        with (
-            tf.GradientTape() as tape,
-            recording.running(keeps_outputs=checks_finite, checks_ids=compiled),
-            deferring_guards() as guards,
-        ):
-            scored = self._score(data, training=True)
-            loss = self.optimizer.scale_loss(scored.share_of_all_replicas())
-        variables = self.trainable_weights
-        gradients, of_outputs = tape.gradient(loss, [variables, recording.outputs])
-        logged = self._log(scored)
-        skips: Flag = False
-        if compiled:  # A guard of a loss that fails makes that loss NaN.
-            in_doubt = tf.math.is_nan(scored.mean + sum(scored.added)) | recording.has_bad_ids
-            skips = state.bad_input.inspect(guards, in_doubt)
-            # Never true. Unless the update waits for what reads the table, XLA copies the table.
-            skips |= logged < 0 if scored.estimate is not None else False
-        if state.check is not None:
-            step = Step(
-                x, recording, scored.losses, scored.tokens, scored.added, gradients, of_outputs
-            )
-            skips |= state.check.inspect(self, step, has_bad_input=skips)
-
-        def update(gradients: list[Gradient]) -> None:
-            self.optimizer.apply(merge_for(self.optimizer, gradients), variables)
-
-        if skips is False:
-            # Parts of an update, such as the count of steps, would not wait for a failing guard.
-            with tf.control_dependencies([loss]):
-                update(gradients)
-        else:  # The error comes after the step, which must leave the weights as they were.
-            recording.undo_if(skips)
-            call_unless(skips, update, gradients)
-        return logs_of_all_replicas(super().metrics)
-
-    def test_step(self, data: Nested) -> Logs:
-        scored = self._score(data, training=False)
-        self._log(scored)
-        self._untracked.metrics.update(scored.losses, scored.standing, scored.tokens, self.head)
-        return logs_of_all_replicas(self.metrics)
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Results:
+        with self._kept_table.keeping():
+            return super().test_on_batch(*args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
-        state, strategy = self._untracked, self.distribute_strategy
-        is_current = self.train_function is not None and state.traced_counts is self.head._adapted
-        if is_current and not force:
-            return
+        if force or self.train_function is None:
+            self.train_function = StepFunction(self, self.head, self._untracked.check, True)
+
+    def make_test_function(self, force: bool = False) -> None:
+        if force or self.test_function is None:
+            self.test_function = StepFunction(self, self.head, self._untracked.check, False)
+
+    def _prepare_training(self) -> None:
+        """Comes before a training step is traced."""
         if self.head.num_sampled == 0 and self.likely is None and type(self.head) is SampledSoftmax:
             raise ValueError(
                 "Without `likely`, `num_sampled` must be 1 or more. Received: 0 in the head. Give "
                 "the SequenceModel a `likely` layer, or the head a sample size."
             )
-        super().make_train_function(True)
-        state.traced_counts = self.head._adapted
-        function = state.next_item.padded_last_step.warning(self.train_function, strategy)
-        if self.jit_compile:
-            function = state.bad_input.raising(function, strategy)
-        self.train_function = state.check.raising(function, strategy) if state.check else function
+        if self.built and not self.optimizer.built:  # Or the step would be traced twice.
+            with self.distribute_strategy.scope():
+                self.optimizer.build(self.trainable_variables)
 
-    def make_test_function(self, force: bool = False) -> None:
-        if force or self.test_function is None:
-            super().make_test_function(True)
-            state, function = self._untracked, self._on_kept_rows(self.test_function)
-            checks: list[TokenMetrics | StepWarning] = [
-                state.metrics,
-                *state.next_item.of_evaluation,
-            ]
-            for check in checks:
-                function = check.warning(function, self.distribute_strategy)
-            self.test_function = function
+    def train_step(self, data: Nested) -> Logs:
+        recording = self._recording(data)
+        with tf.GradientTape() as tape, recording.running():
+            scored = self._score(data, training=True)
+            loss = self.optimizer.scale_loss(scored.share_of_all_replicas())
+        variables = self.trainable_variables
+        if not self.optimizer.built:
+            self.optimizer.build(variables)
+        sources = [*variables, *recording.outputs]
+        gradients = tape.gradient(loss, sources)
+        of_variables, may_overflow = gradients[: len(variables)], skips_overflows(self.optimizer)
+        # The update waits for the logged loss, which reads the table. Or XLA would copy the table.
+        has_fault = may_have_faults([scored.mean, self._log(scored), *scored.added])
+        has_fault |= may_have_faults(of_variables) & tf.logical_not(may_overflow)
+        pairs = list(zip(sources, gradients, strict=True))
+        skips = self._check(data, recording, scored, has_fault, pairs, may_overflow)
+
+        def update(gradients: list[Gradient]) -> None:
+            self.optimizer.apply(merge_for(self.optimizer, gradients), variables)
+
+        recording.undo_if(skips)
+        update_unless(skips, update, of_variables)
+        return logs_of_all_replicas(super().metrics)
+
+    def test_step(self, data: Nested) -> Logs:
+        recording = self._recording(data)
+        with recording.running():
+            scored = self._score(data, training=False)
+        self._log(scored)
+        self._untracked.metrics.update(scored.losses, scored.standing, scored.tokens, self.head)
+        # A label that the model rules out has a loss of infinity, which is no fault here.
+        self._check(data, recording, scored, tf.math.is_nan(scored.mean + sum(scored.added)))
+        return logs_of_all_replicas(self.metrics)
+
+    def _recording(self, data: Nested) -> Recording:
+        if not self.built:
+            self._build_for(keras.utils.unpack_x_y_sample_weight(data)[0])
+        parts = [part for part in (self.body, self.head.tower) if part is not None]
+        return Recording(parts, keeps_outputs=self._untracked.names_faults)
+
+    def _check(
+        self,
+        data: Nested,
+        recording: Recording,
+        scored: _Scored,
+        has_fault: tf.Tensor,
+        gradients: Sequence[tuple[keras.Variable | tf.Tensor, Gradient | None]] = (),
+        may_overflow: Flag = False,
+    ) -> tf.Tensor:
+        """Whether the step must stop. A guard of a loss that fails under XLA makes it NaN."""
+
+        def tensors() -> list[CheckedTensor]:
+            head, x = self.head, keras.utils.unpack_x_y_sample_weight(data)[0]
+            by_class = [head.bias, *([head.embeddings] if head.tower is None else [])]
+            variables = [*self.trainable_weights, *self.non_trainable_weights]
+            losses = [scored.losses, *scored.added]
+            return recording.tensors(
+                variables, by_class, x, scored.tokens, losses, gradients, may_overflow
+            )
+
+        return self._untracked.check.inspect(
+            has_fault | scored.bad | recording.has_bad_ids,
+            recording.guards,
+            tensors if self._untracked.names_faults else None,
+        )
 
     def _score(self, data: Nested, training: bool) -> _Scored:
         """Runs the body and the loss."""
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        given, y, sample_weight = self._unpack(data)
         if y is None or keras.tree.is_nested(y):
             raise ValueError(
                 "`y` must be one tensor of labels, as in batches of (x, y) or (x, y, "
                 f"sample_weight). Received: {type(y).__name__}."
             )
-        x, weights = pad_ragged(x, self.body), from_sample_weight(with_known_rank(sample_weight, 2))
-        y, hidden = self._line_up(x, y, self(x, training=training, logits=False), weights)
+        x = pad_ragged(given, self.body)
+        hidden = self(x, training=training, logits=False)
+        batch = self._untracked.batches.read(given, y, sample_weight, hidden, training)
+        loss = functools.partial(self.head.loss, batch.labels, batch.hidden, **batch.options)
+        flags = [batch.bad]
         likely = self.likely(x) if training and self.likely is not None else None
         # An override of `loss` may do anything with the tokens' losses.
         is_plain = type(self.head).loss is SampledSoftmax.loss
@@ -399,29 +439,20 @@ class SequenceModel(BuildHook, ExportHook, Serving):
         def exact_losses(picked: tf.Tensor) -> tuple[tf.Tensor, Tokens]:
             budget = {"max_tokens": PROBED_TOKENS} if tokens.runtime.compiled else {}
             unreduced = Unreduced(MODEL_NAMES)
-            return self.head.loss(
-                y,
-                hidden,
-                training=False,
-                weights=picked,
-                likely=None,
-                reduction=unreduced,
-                **budget,
-            )
+            return loss(training=False, weights=picked, likely=None, reduction=unreduced, **budget)
 
         def rank(tokens: Tokens, projection: Projection, penalties: Penalties) -> tf.Tensor:
-            seen = seen_ids(self.seen, x, self.body, self.head)
-            losses, standing = losses_and_standing(tokens, projection, penalties, seen)
-            if seen is not None:
-                self._untracked.next_item.inspect_misses(standing.missed, tokens)
+            left_out = left_out_ids(self.seen, x, self.body, self.head)
+            losses, standing = losses_and_standing(tokens, projection, penalties, left_out)
+            flags.append(tf.reduce_any(standing.bad & tokens.real_labels()))
+            if self.seen is not None:
+                flags.append(check_seen(standing.missed, tokens))
             standings.append(standing)
             return losses
 
         if not training and self._untracked.metrics.need_ranks:
             reduction = Inspected(MODEL_NAMES, exact_losses=rank)
-        losses, tokens = self.head.loss(
-            y, hidden, training=training, weights=weights, likely=likely, reduction=reduction
-        )
+        losses, tokens = loss(training=training, likely=likely, reduction=reduction)
         if tokens.runtime.compiled:  # An override of the head may hide a guard in a function.
             fail_if(tokens.any_invalid(), _UNEXPLAINED)
         mean = reduce(losses, tokens, "mean")
@@ -430,7 +461,11 @@ class SequenceModel(BuildHook, ExportHook, Serving):
         if estimate is not None and not is_plain:
             estimate = estimate._replace(cross_entropies=losses)
         standing = standings[-1] if standings else None
-        return _Scored(mean, added, losses, tokens, standing, estimate, exact_losses)
+        bad = any_fault(*flags)
+        return _Scored(mean, added, losses, tokens, standing, estimate, exact_losses, bad)
+
+    def _unpack(self, data: Nested) -> tuple[Nested, Nested, Nested]:
+        return keras.utils.unpack_x_y_sample_weight(data)
 
     def _log(self, scored: _Scored) -> tf.Tensor:
         """Adds this replica's share to the logged loss, and returns its cross-entropy."""
@@ -445,37 +480,15 @@ class SequenceModel(BuildHook, ExportHook, Serving):
         return mean
 
     def _unsaved_variables(self) -> dict[str, tf.Variable]:
-        training_loss = self._untracked.training_loss
-        return {} if training_loss is None else {"training_loss": training_loss.state}
-
-    def _line_up(
-        self, x: Nested, y: DenseOrRagged, hidden: DenseOrRagged, weights: DenseOrRagged | None
-    ) -> tuple[DenseOrRagged, DenseOrRagged]:
-        """The labels and the states for the loss, after the warnings about how they fit."""
-        y = y if isinstance(y, tf.Tensor | tf.RaggedTensor) else as_tensor("y", y)
-        rank, checks = y.shape.rank, self._untracked.next_item
-        if not is_ragged(y):
-            checks.inspect_next_items(y, hidden, weights, self.head)
-        if rank == 1:
-            checks.inspect_last_steps(x, hidden, self.head)
-            return y, hidden
-        labels = with_known_rank(y, len(hidden.shape))
-        warn_of_lost_time_axis(x, labels, hidden)
-        warn_of_first_step_only(labels, hidden)
-        by_step = weights is not None and weights.shape[1:].as_list() not in ([], [1])
-        if not by_step and self.head.ignore_class is None and not is_ragged(y):
-            warn_of_lost_mask(self.body, hidden)
-        if rank is None and hidden.shape.rank == 3:
-            checks.inspect_last_steps(x, hidden, self.head, wanted=tf.rank(y) == 1)
-            hidden = with_last_step_first(hidden, wanted=tf.rank(y) == 1)
-        return labels, hidden
+        parts = {"check": self._untracked.check, "training_loss": self._untracked.training_loss}
+        return {name: part.state for name, part in parts.items() if part is not None}
 
     def to_model(self) -> keras.Model:
         """A plain Keras model with the same logits, which loads without this library.
 
-        For a trainer from `from_model`, it is the model that you converted, brought up to date.
-        Otherwise it is a new one, of the body itself and a copy of the head's weights. That copy
-        does not follow further training, so call this again afterwards.
+        For a trainer from `from_model`, it is the model that you converted. Otherwise it is a new
+        one, of the body itself and a copy of the head's weights. That copy does not follow further
+        training, so call this again afterwards.
         """
         (signature,) = self._serving_signature()
         return plain_model(self.body, self.head, signature)
@@ -489,12 +502,17 @@ class SequenceModel(BuildHook, ExportHook, Serving):
         `predict`, `save` and `export`. The export needs only TensorFlow.
         """
         self._serving_signature()
-        self._catch_up()  # A traced call cannot.
         return Recommender(self, k)
 
     @property
-    def _tower(self) -> Tower | None:
-        return self.head._tower
+    def _kept_table(self) -> KeptTable:
+        return self.head._kept_table
+
+    @property
+    def _adapters(self) -> Adapters | None:
+        """Keras saves and loads what it finds under a private name last."""
+        layers = [layer for layer in parts_of(self) if has_lora(layer)]
+        return Adapters(layers) if layers else None
 
     def _serving_signature(self) -> list[Specs]:
         if not self.built:
@@ -510,9 +528,10 @@ class SequenceModel(BuildHook, ExportHook, Serving):
         parts["any_length"] = self._untracked.any_length
         # Only if set, since the constructor of a subclass need not take them.
         parts |= {name: x for name in ("likely", "seen") if (x := getattr(self, name)) is not None}
-        if self._untracked.check:
+        if self._untracked.names_faults:
             parts["check_finite"] = True
         config = super().get_config() | keras.saving.serialize_keras_object(parts)
+        config["tuning"] = describe_tuning(self)
         # A subclassed body makes its layers anew, under new names, so the tie is a position.
         tie = self.head.tie_to
         config["tie"] = None if tie is None else embeddings_of(self.body).index(tie)
@@ -537,12 +556,23 @@ class SequenceModel(BuildHook, ExportHook, Serving):
                 owner[name] = with_shared(restore(owner[name]), body, shared)
         if "likely" in config:
             config["likely"] = restore(config["likely"])
-        model = cls(body, restore(config.pop("head")), **config)
+        head, tuning = restore(config.pop("head")), config.pop("tuning", None)
+        upgrade_head(head)
+        model = cls(body, head, **config)
         if inputs is not None:
             # A loaded Sequential declares the length that it first saw, and floats.
             model._untracked.any_length = any_length
             model._build_for(inputs)
+        if tuning is not None:
+            restore_tuning(model, tuning)
         return model
+
+    def set_state_tree(self, state_tree: Config) -> None:
+        """As in Keras. If the tree has an optimiser's state, the optimiser is built first."""
+        saved = keras.tree.flatten(state_tree.get("optimizer_variables", {}))
+        if self.compiled and len(saved) > len(self.optimizer.variables):
+            self._prepare_training()
+        super().set_state_tree(state_tree)
 
     def get_build_config(self) -> None:
         """`from_config` builds the model."""
@@ -561,6 +591,15 @@ class SequenceModel(BuildHook, ExportHook, Serving):
         if self.built and self.optimizer is not None:
             exclude_positions(self.optimizer, self.trainable_variables, undecayed)
             self.optimizer.build(self.trainable_variables)
+
+
+def _check_not_logits(shape: Shape, head: SampledSoftmax) -> None:
+    if head.tie_to is None and shape[-1] == head.vocab_size >= _LEAST_TELLING_SIZE:
+        raise ValueError(
+            f"`body` must end in states, and not in logits. Received: an output of width "
+            f"V={head.vocab_size}. Leave off its last layer, whose place the head takes. If the "
+            f"states are that wide, call head.build([None, {head.vocab_size}]) first."
+        )
 
 
 def _check_no_class_weight(class_weight: object) -> None:

@@ -45,17 +45,6 @@ def pad_ragged(inputs: Nested, body: keras.Layer) -> Nested:
     return keras.tree.map_structure(pad, inputs)
 
 
-def with_known_rank(values: DenseOrRagged | None, rank: int) -> DenseOrRagged | None:
-    """Labels or weights with `rank` axes, if theirs is unknown. Missing axes get size 1.
-
-    Keras traces a step that way once it has seen both `[B, T]` and `[B]` in one place.
-    """
-    if not isinstance(values, tf.Tensor) or values.shape.rank is not None:
-        return values
-    sizes = tf.concat([tf.shape(values), tf.ones([rank], tf.int32)], 0)
-    return tf.reshape(values, [sizes[axis] for axis in range(rank)])
-
-
 def symbolic(inputs: Nested | Specs, keep_batch_size: bool = False) -> Specs:
     """A new `KerasTensor` for each input, by default without the batch size of real data."""
 

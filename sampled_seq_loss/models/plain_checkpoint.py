@@ -1,11 +1,8 @@
 """The callback that saves a model for serving."""
 
-import os
-from collections.abc import Callable
-
 import keras
-import tensorflow as tf
 
+from sampled_seq_loss.base.files import replacing
 from sampled_seq_loss.models.model import SequenceModel
 
 
@@ -41,19 +38,9 @@ class _SavingPlainly:
         return getattr(self._trainer, name)
 
     def save(self, filepath: str, overwrite: bool) -> None:
-        _replace(filepath, self._trainer.to_model().save)
+        with replacing(filepath) as partial:
+            self._trainer.to_model().save(partial)
 
     def save_weights(self, filepath: str, overwrite: bool) -> None:
-        _replace(filepath, self._trainer.to_model().save_weights)
-
-
-def _replace(filepath: str, write: Callable[[str], None]) -> None:
-    """Keras empties the old file before it knows that it can write the new one."""
-    folder, name = os.path.split(filepath)
-    partial = os.path.join(folder, f".partial-{os.getpid()}-{name}")
-    try:
-        write(partial)
-        tf.io.gfile.rename(partial, filepath, overwrite=True)
-    finally:
-        if tf.io.gfile.exists(partial):
-            tf.io.gfile.remove(partial)
+        with replacing(filepath) as partial:
+            self._trainer.to_model().save_weights(partial)

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from sampled_seq_loss.models.head import EXCLUDED_LOGIT, SampledSoftmax
+from sampled_seq_loss.layers.head import EXCLUDED_LOGIT, SampledSoftmax
 from sampled_seq_loss.models.model_inputs import Specs
 
 

@@ -1,38 +1,55 @@
-"""What a forward pass leaves behind, for the checks of a step."""
+"""What a step leaves behind for its check."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import tensorflow as tf
 
-from sampled_seq_loss.base.guards import fail_if
-from sampled_seq_loss.base.private_apis import first_argument, intercepting_calls, unwrap_variable
+from sampled_seq_loss.base.devices import on_cpu
+from sampled_seq_loss.base.guards import DeferredGuard, deferring_guards, fail_if
+from sampled_seq_loss.base.private_apis import (
+    first_argument,
+    intercepting_calls,
+    keras_mask,
+    layers_of,
+    unwrap_variable,
+)
+from sampled_seq_loss.base.runtime import current_runtime
 from sampled_seq_loss.base.tensors import widen
-from sampled_seq_loss.base.types import Flag
-from sampled_seq_loss.diagnostics.faults import is_float
-from sampled_seq_loss.models.tying import has_keras_lookup
+from sampled_seq_loss.base.types import Flag, Gradient, Nested
+from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.diagnostics.faults import (
+    CheckedTensor,
+    is_float,
+    name_of,
+    of_batch,
+    of_variable,
+)
+from sampled_seq_loss.layers.tying import has_keras_lookup
 
 
 class Recording:
-    """The float outputs of some layers, in the order in which they finish."""
+    """The guards of a forward pass and, if it `keeps_outputs`, the outputs of its layers."""
 
-    def __init__(self, layers: list[keras.Layer]) -> None:
-        self._layers, self.names, self.outputs = layers, list[str](), list[tf.Tensor]()
+    def __init__(self, parts: Sequence[keras.Layer], keeps_outputs: bool) -> None:
+        self._layers = [*dict.fromkeys(layer for part in parts for layer in layers_of(part))]
+        self._keeps_outputs, self._names, self.outputs = keeps_outputs, list[str](), []
+        self.guards: list[DeferredGuard] = []
         self.has_bad_ids: Flag = False
         # The forward pass itself updates these, with whatever it meets.
         self._averages = [
             (variable, tf.identity(variable.value))
-            for layer in layers
+            for layer in self._layers
             if isinstance(layer, keras.layers.BatchNormalization) and layer.built
             for variable in (layer.moving_mean, layer.moving_variance)
         ]
 
-    def running(
-        self, keeps_outputs: bool, checks_ids: bool
-    ) -> contextlib.AbstractContextManager[None]:
-        """Follows the calls inside, to keep their outputs or to check what embeddings look up."""
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Follows the calls inside."""
         graph = tf.compat.v1.get_default_graph()
+        checks_ids = current_runtime().compiled or not on_cpu()  # Only there a lookup does not.
 
         def record(
             layer: keras.Layer, call: Callable[..., object], /, *args: object, **kwargs: object
@@ -42,26 +59,76 @@ class Recording:
                 return result
             if checks_ids and _is_lookup(layer, inputs, result):
                 self.has_bad_ids |= _check_ids(layer, inputs)
-            for x in tf.nest.flatten(result) if keeps_outputs else []:
+            for x in tf.nest.flatten(result) if self._keeps_outputs else []:
                 usable = isinstance(x, tf.Tensor) and is_float(x) and x.shape.rank is not None
                 if usable and not any(x is known for known in self.outputs):
-                    self.names.append(layer.name)
+                    self._names.append(layer.name)
                     self.outputs.append(x)
             return result
 
         cells = [layer.cell for layer in self._layers if isinstance(layer, keras.layers.RNN)]
-        followed = [x for x in self._layers if keeps_outputs or has_keras_lookup(x)]
-        return intercepting_calls([layer for layer in followed if layer not in cells], record)
-
-    def value_before(self, variable: keras.Variable) -> tf.Tensor | tf.Variable:
-        """The variable as the forward pass found it."""
-        saved = (before for average, before in self._averages if average is variable)
-        return next(saved, unwrap_variable(variable))
+        followed = [x for x in self._layers if self._keeps_outputs or has_keras_lookup(x)]
+        followed = [layer for layer in followed if layer not in cells]
+        with deferring_guards() as self.guards, intercepting_calls(followed, record):
+            yield
 
     def undo_if(self, condition: tf.Tensor) -> None:
         """Restores the moving averages of batch normalisation."""
         for variable, before in self._averages:
             variable.assign(tf.where(condition, before, variable.value))
+
+    def tensors(
+        self,
+        variables: Sequence[keras.Variable],
+        by_class: Sequence[keras.Variable | tf.Tensor | None],
+        inputs: Nested,
+        tokens: Tokens,
+        losses: Sequence[tf.Tensor],
+        gradients: Sequence[tuple[keras.Variable | tf.Tensor, Gradient | None]],
+        may_overflow: Flag,
+    ) -> list[CheckedTensor]:
+        """Those of the step, in the order of the computation, so that a cause comes first.
+
+        `by_class` have a row for each class, as embeddings do. `losses` are the tokens' and then
+        the added ones. `gradients` are those of variables and then of `outputs`, each with that.
+        """
+        embeddings = [x for x in self._layers if isinstance(x, keras.layers.Embedding) and x.built]
+        tables = {id(x) for x in (*by_class, *(layer.embeddings for layer in embeddings))}
+        names = {id(x): name for x, name in zip(self.outputs, self._names, strict=True)}
+        before = {id(variable): value for variable, value in self._averages}
+        real, grid = tf.not_equal(tokens.weights, 0), tokens.unpack(losses[0])[..., None]
+        real, grid = (real[:, 0], grid[:, 0, 0]) if tokens.source.one_step else (real, grid)
+
+        def real_of(x: tf.Tensor) -> tf.Tensor:
+            return real if keras_mask(x) is None else tf.cast(keras_mask(x), tf.bool)
+
+        def backward(x: keras.Variable | tf.Tensor, gradient: Gradient) -> CheckedTensor:
+            if id(x) in names:
+                title = f"Gradient of the output of `{names[id(x)]}`"
+                return of_batch(title, gradient, real_of(x), may_overflow)
+            return of_variable(
+                f"Gradient of `{name_of(x)}`", gradient, id(x) in tables, may_overflow
+            )
+
+        values = [(x, before.get(id(x), unwrap_variable(x))) for x in variables]
+        given = [
+            x for x in enumerate(tf.nest.flatten(inputs)) if not isinstance(x[1], tf.SparseTensor)
+        ]
+        return [
+            *(
+                of_variable(f"Variable `{name_of(x)}`", value, id(x) in tables)
+                for x, value in values
+                if is_float(value)
+            ),
+            *(of_batch(f"Input {number}", x, real_of(x)) for number, x in given if is_float(x)),
+            *(
+                of_batch(f"Forward, the output of `{names[id(x)]}`", x, real_of(x))
+                for x in self.outputs
+            ),
+            of_batch("Forward, the loss", grid),
+            *(of_batch("Forward, a regulariser or added loss", x) for x in losses[1:]),
+            *(backward(x, gradient) for x, gradient in gradients[::-1] if gradient is not None),
+        ]
 
 
 def _is_lookup(layer: keras.Layer, inputs: object, result: object) -> bool:
@@ -71,7 +138,7 @@ def _is_lookup(layer: keras.Layer, inputs: object, result: object) -> bool:
 
 
 def _check_ids(layer: keras.layers.Embedding, ids: tf.Tensor) -> tf.Tensor:
-    """XLA would read the nearest row. Keras counts a negative id from the end."""
+    """XLA would read the nearest row, and a GPU zeros. Keras counts a negative id from the end."""
     wide, size = widen(ids), layer.input_dim
     name = layer.name.replace("{", "{{").replace("}", "}}")
     message = f"The ids that {name!r} looks up must be in [0, {size}). Received: {{id}}."

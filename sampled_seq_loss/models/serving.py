@@ -1,80 +1,98 @@
 """Predicting, saving and exporting, for the library's Keras models."""
 
 import contextlib
+import io
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
+from sampled_seq_loss.base.files import PathLike, replacing
 from sampled_seq_loss.base.private_apis import SignatureHook
 from sampled_seq_loss.base.types import Nested
-from sampled_seq_loss.models.findings import Logs, StepFunction
+from sampled_seq_loss.layers.kept_table import Callbacks, KeptTable
 from sampled_seq_loss.models.model_inputs import Specs
-from sampled_seq_loss.models.tower import Tower
 
 
-class Serving(SignatureHook, keras.Model):
-    """A model that runs its tower over all ids once for a whole pass, and not for each batch."""
+class ServedModel(SignatureHook, keras.Model):
+    """A model with a head, whose table it makes once for a whole pass and not for each batch."""
 
-    predict_function: StepFunction
+    predict_function: Callable[..., Nested]
 
     @property
-    def _tower(self) -> Tower | None:
+    def _kept_table(self) -> KeptTable:
         raise NotImplementedError
 
     def _serving_signature(self) -> list[Specs]:
         raise NotImplementedError
 
-    def _catch_up(self, quickly: bool = False) -> None:
-        """Takes over weights that were written elsewhere, before they are used."""
+    def _reading_table(self) -> contextlib.AbstractContextManager[None]:
+        """Around a call that `predict` or `export` makes."""
+        if not self.built:
+            return contextlib.nullcontext()
+        return self._kept_table.reading(self.distribute_strategy)
+
+    def predict(
+        self,
+        x: Nested,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        callbacks: Callbacks = None,
+    ) -> Nested:
+        with self._kept_table.keeping():
+            return super().predict(x, batch_size, verbose, steps, self._kept_table.among(callbacks))
 
     def predict_on_batch(self, x: Nested) -> Nested:
-        self._catch_up(quickly=True)
-        return super().predict_on_batch(x)
-
-    def predict(self, *args: Any, **kwargs: Any) -> Nested:
-        self._catch_up()
-        with self._keeping_rows():
-            return super().predict(*args, **kwargs)
+        with self._kept_table.keeping():
+            return super().predict_on_batch(x)
 
     def make_predict_function(self, force: bool = False) -> None:
         if force or self.predict_function is None:
             super().make_predict_function(True)
-            self.predict_function = self._on_kept_rows(self.predict_function)
+            function = self.predict_function
 
-    def save(self, *args: Any, **kwargs: Any) -> None:
-        """Saves the model as Keras does. One that cannot be saved leaves an old file intact."""
-        # Keras empties the old file before it finds out that, say, a sampler has no config.
-        keras.saving.serialize_keras_object(self)
-        return super().save(*args, **kwargs)
+            def run(data: Nested) -> Nested:
+                with self._reading_table():
+                    return function(data)
+
+            self.predict_function = run
+
+    def save(self, filepath: PathLike, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
+        """Saves the model as Keras does. If that fails, an earlier file stays as it was."""
+        self._write(super().save, filepath, overwrite, *args, **kwargs)
+
+    def save_weights(
+        self, filepath: PathLike, overwrite: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
+        """Saves the weights as Keras does. If that fails, an earlier file stays as it was."""
+        self._write(super().save_weights, filepath, overwrite, *args, **kwargs)
+
+    def _write(
+        self, write: Callable[..., None], path: PathLike, overwrite: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        self._kept_table.release()  # One of Keras's callbacks may ask between two steps.
+        with replacing(path, placeholder=not overwrite and os.path.exists(path)) as partial:
+            write(partial, overwrite, *args, **kwargs)
 
     def export(
         self,
-        filepath: str | os.PathLike[str],
+        filepath: PathLike,
         *args: Any,
         input_signature: Sequence[Specs] | None = None,
         **kwargs: Any,
     ) -> None:
-        """Exports as Keras does. The default signature has the inputs' types, and any length."""
+        """Exports as Keras does. The default signature has the inputs' types, and any length.
+
+        If that fails, an earlier export stays as it was.
+        """
         signature = self._serving_signature() if input_signature is None else input_signature
-        self._catch_up()
-        with self._reading_rows():
-            return super().export(filepath, *args, input_signature=signature, **kwargs)
-
-    def _keeping_rows(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self._tower is None else self._tower.keeping()
-
-    def _reading_rows(self) -> contextlib.AbstractContextManager[None]:
-        if self._tower is None or not self.built:
-            return contextlib.nullcontext()
-        return self._tower.reading(self.distribute_strategy)
-
-    def _on_kept_rows(self, function: StepFunction) -> StepFunction:
-        """The rows are computed at the first step, when callbacks have swapped their weights in."""
-
-        def run(*args: object) -> Logs:
-            with self._reading_rows():
-                return function(*args)
-
-        return function if self._tower is None else run
+        with (
+            self._kept_table.keeping(),
+            self._reading_table(),
+            replacing(filepath) as partial,
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+        ):
+            super().export(partial, *args, input_signature=signature, **kwargs)
+        print(printed.getvalue().replace(partial, str(filepath)), end="")

@@ -1,147 +1,109 @@
-"""`SequenceModel(check_finite=True)`: skips a step with a fault, and reports it afterwards."""
+"""The one check of a step: its update is skipped, and the error comes on the host afterwards.
 
-import dataclasses
+Under XLA a step can raise nothing, so it leaves numbers in a variable. Each row of those stands for
+a line of the error: the number of a message, counted from 1, and then that message's fields.
+"""
 
-import keras
+from collections.abc import Callable, Mapping, Sequence
+
 import numpy as np
 import tensorflow as tf
 
-from sampled_seq_loss.base.private_apis import keras_mask, layers_of
-from sampled_seq_loss.base.replicas import sum_over_replicas
+from sampled_seq_loss.base.guards import DeferredGuard
+from sampled_seq_loss.base.replicas import sum_over_replicas, variable_of_each_replica
 from sampled_seq_loss.base.tracing import without_autograph
-from sampled_seq_loss.base.types import Flag, Gradient, Nested
-from sampled_seq_loss.batch.tokens import Tokens
-from sampled_seq_loss.diagnostics import faults
-from sampled_seq_loss.diagnostics.faults import (
-    FIELDS,
-    CheckedTensor,
-    is_float,
-    may_have_faults,
-    name_of,
-)
-from sampled_seq_loss.models.findings import Findings, StepFunction
-from sampled_seq_loss.models.recording import Recording
+from sampled_seq_loss.diagnostics.faults import FIELDS, CheckedTensor
 
-_LINES = 3
-# The first faults, then the first tensor with bad padding. A row has that tensor's number,
-# counted from 1, and its fields.
-_SHAPE = (_LINES + 1, 1 + len(FIELDS))
+_FAULTS, _WIDTH = 3, 8
+_SHAPE = (_FAULTS + 2, _WIDTH)  # An opening, the first faults, and the first one in padding.
 _ELSEWHERE = -1  # As the first number: the fault is on another replica.
-
-
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """What a training step has computed before its update."""
-
-    inputs: Nested
-    recording: Recording
-    losses: tf.Tensor  # [N]
-    tokens: Tokens
-    added: list[tf.Tensor]
-    gradients: list[Gradient | None]  # Of the trainable variables.
-    output_gradients: list[Gradient | None]  # Of the recorded outputs.
+_NOT_FINITE = "A step met NaN or infinity."
+_ADVICE = " To see where, give the model check_finite=True."
 
 
 class StepCheck:
     """One model's findings, on each replica."""
 
-    def __init__(self) -> None:
-        self._findings, self._wordings = Findings(_SHAPE, tf.int64), list[tuple[str, str]]()
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        self.state, self._copies = variable_of_each_replica(np.zeros(_SHAPE), strategy)
+        # Each trace has its own messages, and the numbers of earlier ones must stay valid.
+        self._messages: dict[tuple[str, tuple[tuple[str, type], ...]], int] = {}
 
     @without_autograph
-    def inspect(self, model: keras.Model, step: Step, has_bad_input: Flag) -> tf.Tensor:
-        """Whether any replica has a fault. Only if this one may have, it looks at every tensor."""
-        may_overflow = faults.skips_overflows(model.optimizer)
-        forward = may_have_faults([step.losses, step.tokens.weights, *step.added])
-        backward = may_have_faults([x for x in step.gradients if x is not None])
-        in_doubt = forward | (backward & tf.logical_not(may_overflow))
-        findings = tf.cond(
-            in_doubt & tf.logical_not(has_bad_input),  # That has its own error.
-            lambda: self._summarise(_tensors_of(model, step, may_overflow)),
-            lambda: tf.zeros(_SHAPE, tf.int64),
-        )
-        found = findings[0, 0] > 0
-        stops = sum_over_replicas(tf.cast(found, tf.float32)) > 0
-        self._findings.keep(tf.where(stops & ~found, tf.constant(_ELSEWHERE, tf.int64), findings))
+    def inspect(
+        self,
+        has_fault: tf.Tensor,
+        guards: Sequence[DeferredGuard],
+        tensors: Callable[[], list[CheckedTensor]] | None,
+    ) -> tf.Tensor:
+        """Whether any replica has a fault. Only one that has takes the time to explain it.
+
+        A guard that failed is the explanation. Otherwise it is in `tensors`, if there are any.
+        """
+
+        def explain() -> tf.Tensor:
+            opening = self._row(_NOT_FINITE + (" The first:" if tensors else _ADVICE), {})
+            found = _padded([opening[None], *(self._report(tensors()) if tensors else [])])
+            for guard in reversed(guards):
+                failure = _padded([self._row(guard.message, guard.fields())[None]])
+                found = tf.where(tf.reduce_any(guard.bad), failure, found)
+            return found
+
+        def keep() -> None:
+            found = tf.cond(has_fault, explain, lambda: _padded([tf.fill([1, _WIDTH], _ELSEWHERE)]))
+            earlier = self.state.read_value()  # The first fault of an execution is the cause.
+            self.state.assign(tf.where(tf.not_equal(earlier[0, 0], 0), earlier, found))
+
+        stops = sum_over_replicas(tf.cast(has_fault, tf.float32)) > 0
+        tf.cond(stops, keep, lambda: None)
         return stops
 
-    def _summarise(self, tensors: list[CheckedTensor]) -> tf.Tensor:
-        # Each trace has its own tensors, and the numbers of earlier ones must stay valid.
-        numbers = np.arange(len(tensors))[:, None] + len(self._wordings) + 1
-        self._wordings += [(tensor.title, tensor.template) for tensor in tensors]
-        summaries = tf.stack([tensor.summary() for tensor in tensors])
-        rows = tf.pad(tf.concat([tf.constant(numbers, tf.int64), summaries], 1), [[0, 1], [0, 0]])
+    def _row(self, message: str, fields: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        kinds = tuple((name, float if x.dtype.is_floating else int) for name, x in fields.items())
+        number = self._messages.setdefault((message, kinds), len(self._messages) + 1)
+        numbers = [tf.cast(x, tf.float64) for x in (number, *fields.values())]
+        return tf.pad(tf.stack(numbers), [[0, _WIDTH - len(numbers)]])
 
-        def first(flags: tf.Tensor, count: int) -> tf.Tensor:
-            """The places of the first flags, or where they run out, of the row of zeros."""
-            so_far = tf.cumsum(tf.cast(flags, tf.int32))
-            return tf.reduce_sum(tf.cast(so_far <= tf.range(count)[:, None], tf.int32), 1)
+    def _report(self, tensors: list[CheckedTensor]) -> list[tf.Tensor]:
+        found = [dict(zip(FIELDS, tf.unstack(x.summary()), strict=True)) for x in tensors]
 
-        nans, infs, *_, padded = tf.unstack(summaries, axis=1)
-        return tf.gather(rows, tf.concat([first(nans + infs > 0, _LINES), first(padded > 0, 1)], 0))
+        def first(count: int, flags: list[tf.Tensor], messages: list[str]) -> tf.Tensor:
+            rows = tf.stack(list(map(self._row, messages, found)))
+            so_far = tf.cumsum(tf.cast(tf.stack(flags), tf.int32))
+            places = tf.reduce_sum(tf.cast(so_far <= tf.range(count)[:, None], tf.int32), 1)
+            return tf.gather(tf.pad(rows, [[0, 1], [0, 0]]), places)
 
-    def raising(self, function: StepFunction, strategy: tf.distribute.Strategy) -> StepFunction:
-        """Wraps a Keras step function, to raise what it has found."""
-        return self._findings.reading(function, strategy, self._raise)
+        return [
+            first(
+                _FAULTS, [x["nans"] + x["infs"] > 0 for x in found], [x.template for x in tensors]
+            ),
+            first(1, [x["padded"] > 0 for x in found], [x.padding_template for x in tensors]),
+        ]
 
-    def _raise(self, findings: list[np.ndarray]) -> None:
-        raise tf.errors.InvalidArgumentError(None, None, self._describe(findings))
-
-    def _describe(self, findings: list[np.ndarray]) -> str:
-        opening = "A training step met NaN or infinity, and its update was skipped."
+    def raise_findings(self, outcome: str) -> None:
+        """Raises what the steps since the last call have found. `outcome` ends the error."""
+        findings = [copy.numpy() for copy in self._copies]
+        if not any(rows[0, 0] for rows in findings):
+            return
+        self.clear()
         replica = next((i for i, rows in enumerate(findings) if rows[0, 0] > 0), None)
         if replica is None:
-            return f"{opening} Another worker says where."
-        where = f" On replica {replica}, the first:" if len(findings) > 1 else " The first:"
-        *first_faults, (number, *_, padded) = findings[replica].tolist()
-        lines = [
-            self._wordings[number - 1][1].format(**dict(zip(FIELDS, fields, strict=True)))
-            for number, *fields in first_faults
-            if number
-        ]
-        if number:
-            lines.append(
-                f"{self._wordings[number - 1][0]}: {padded} more at padding, which can reach a "
-                "gradient as 0 * NaN."
-            )
-        return "\n  ".join([opening + where, *lines])
+            lines = ["A step had a fault on another worker, which says what it was."]
+        else:
+            lines = [self._line(*row) for row in findings[replica].tolist() if row[0]]
+            lines[0] = f"On replica {replica}: {lines[0]}" if len(findings) > 1 else lines[0]
+        raise tf.errors.InvalidArgumentError(None, None, "\n  ".join(lines) + outcome)
+
+    def _line(self, number: float, *values: float) -> str:
+        message, kinds = list(self._messages)[int(number) - 1]
+        fields = {name: kind(x) for (name, kind), x in zip(kinds, values, strict=False)}
+        return message.format(**fields)
+
+    def clear(self) -> None:
+        for copy in self._copies:
+            copy.assign(tf.zeros_like(copy))
 
 
-def _tensors_of(model: keras.Model, step: Step, may_overflow: Flag) -> list[CheckedTensor]:
-    """In the order of the computation, so that a cause comes before its effects."""
-    tokens, layers = step.tokens, layers_of(model)
-    tables = [x.embeddings for x in layers if isinstance(x, keras.layers.Embedding) and x.built]
-    own = [model.head.embeddings] if model.head.tower is None else []
-    by_class = set(map(id, [*tables, *own, model.head.bias]))
-    real = tf.not_equal(tokens.weights, 0)
-    real = real[:, 0] if tokens.source.one_step else real
-
-    def real_of(x: tf.Tensor) -> tf.Tensor:
-        return real if keras_mask(x) is None else tf.cast(keras_mask(x), tf.bool)
-
-    tensors = [
-        faults.of_variable(f"Variable `{name_of(x)}`", value, id(x) in by_class)
-        for x in model.weights
-        if is_float(value := step.recording.value_before(x))
-    ]
-    tensors += [
-        faults.of_batch(f"Input {number}", x, real_of(x))
-        for number, x in enumerate(tf.nest.flatten(step.inputs))
-        if is_float(x) and not isinstance(x, tf.SparseTensor)
-    ]
-    outputs = list(zip(step.recording.names, step.recording.outputs, strict=True))
-    tensors += [faults.of_batch(f"Forward, the output of `{n}`", x, real_of(x)) for n, x in outputs]
-    losses = tokens.unpack(step.losses)
-    losses = losses[:, 0] if tokens.source.one_step else losses[..., None]
-    tensors.append(faults.of_batch("Forward, the loss", losses))
-    tensors += [faults.of_batch("Forward, a regulariser or added loss", x) for x in step.added]
-    tensors += [
-        faults.of_batch(f"Gradient of the output of `{name}`", gradient, real_of(x), may_overflow)
-        for (name, x), gradient in zip(outputs[::-1], step.output_gradients[::-1], strict=True)
-        if gradient is not None
-    ]
-    return tensors + [
-        faults.of_variable(f"Gradient of `{name_of(x)}`", gradient, id(x) in by_class, may_overflow)
-        for x, gradient in zip(model.trainable_weights[::-1], step.gradients[::-1], strict=True)
-        if gradient is not None
-    ]
+def _padded(parts: list[tf.Tensor]) -> tf.Tensor:
+    rows = tf.cast(tf.concat(parts, 0), tf.float64)
+    return tf.pad(rows, [[0, _SHAPE[0] - rows.shape[0]], [0, 0]])

@@ -14,8 +14,8 @@ from sampled_seq_loss.base.replicas import variable_of_each_replica
 from sampled_seq_loss.base.seeds import next_seed, uniform
 from sampled_seq_loss.batch.picking import pick_evenly
 from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.layers.head import SampledSoftmax
 from sampled_seq_loss.losses.scoring import Estimate
-from sampled_seq_loss.models.head import SampledSoftmax
 
 # With fewer, reading the table would cost more than their products with it.
 PROBED_TOKENS = 128

@@ -29,6 +29,12 @@ def exclude_positions(
         without_loss_scaling(optimizer).exclude_from_weight_decay([variables[i] for i in positions])
 
 
+def updating_optimizers(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Optimizer]:
+    """Those that make the updates: the optimiser itself, or the ones that it wraps."""
+    inner = without_loss_scaling(optimizer)
+    return list(getattr(inner, "optimizers", [inner]))
+
+
 def without_loss_scaling(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
-    """The optimiser that makes the updates."""
+    """The optimiser inside a loss scaler; any other unchanged."""
     return getattr(optimizer, "inner_optimizer", optimizer)

@@ -24,6 +24,7 @@ from sampled_seq_loss.base.types import Config, Gradient, ScalarLike, Variable
 from sampled_seq_loss.optimizers.clipping import clip
 from sampled_seq_loss.optimizers.decay import exclude_positions, undecayed_positions
 from sampled_seq_loss.optimizers.rounding import HALF_TYPES, round_stochastically
+from sampled_seq_loss.optimizers.skipping import update_if_finite
 from sampled_seq_loss.optimizers.updating import Rows, Whole
 
 LearningRate: TypeAlias = (
@@ -60,6 +61,7 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
 
     Gradients are summed over replicas and repeated rows first, then clipped, and stay sparse. A
     half-precision variable is rounded stochastically, so that it keeps small updates on average.
+    A step with a NaN or an infinity in any gradient is skipped: it changes no weight and no state.
 
     Args:
         learning_rate: A number, a Keras schedule, or a function without arguments.
@@ -116,7 +118,8 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
                     "`weight_decay` must be below 1 / `learning_rate`, or one step would wipe out "
                     f"the weights. Received: {weight_decay} and {learning_rate}."
                 )
-        super().__init__(learning_rate, weight_decay=weight_decay, **kwargs)
+        # A fixed name, as Keras's own have, keeps the paths in a state tree the same.
+        super().__init__(learning_rate, weight_decay=weight_decay, **{"name": "row_adam"} | kwargs)
         self.beta_1, self.beta_2, self.epsilon = float(beta_1), float(beta_2), float(epsilon)
         self.sparse_only = _read_patterns(sparse_only)
         self._strategy = tf.distribute.get_strategy()
@@ -179,10 +182,17 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
     def apply(
         self, grads: Sequence[Gradient], trainable_variables: Sequence[Variable] | None = None
     ) -> None:
-        """Updates the variables. There is no need for `merge_rows` first."""
-        if self.loss_scale_factor is not None:
-            grads = [_Divisible(x.values, x.indices) if is_sparse(x) else x for x in grads]
-        super().apply(grads, trainable_variables)
+        """Updates the variables, unless a gradient is not finite. It needs no `merge_rows`."""
+        variables = None if trainable_variables is None else list(trainable_variables)
+        if variables:
+            self.build(variables)  # A branch cannot make variables.
+
+        def update(grads: list[Gradient]) -> None:
+            if self.loss_scale_factor is not None:
+                grads = [_Divisible(x.values, x.indices) if is_sparse(x) else x for x in grads]
+            super(RowAdam, self).apply(grads, variables)
+
+        update_if_finite(update, list(grads))
 
     def _check_gradients(self, gradients: list[Gradient], variables: list[Variable]) -> None:
         for gradient, variable in zip(gradients, variables, strict=True):

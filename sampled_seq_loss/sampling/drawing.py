@@ -33,15 +33,26 @@ class Sampling:
     likely: RaggedLike | None = None
 
     def __post_init__(self) -> None:
-        check_sampling(self.num_sampled, self.negatives, self.sampler)
+        _check_draw(self.num_sampled, self.negatives, self.sampler)
         if self.sampler is not None and self.sampled_values is not None:
             raise ValueError("Pass either `sampler` or `sampled_values`. Received: both.")
         if self.num_sampled is None and self.sampled_values is not None:
             raise ValueError(
                 "With `sampled_values`, `num_sampled` must be their number of ids. Received: None."
             )
-        if isinstance(self.sampler, GuidedSampler):
-            refuse_options({"`likely`": self.likely is not None})
+        if self.is_guided:
+            refuse_options(
+                {
+                    f"negatives={self.negatives!r}": self.negatives != "batch",
+                    "num_sampled=0": self.num_sampled == 0,
+                    "`likely`": self.likely is not None,
+                }
+            )
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether the estimator scores all classes first, and draws only for the gradient."""
+        return isinstance(self.sampler, GuidedSampler)
 
     def is_exact(self, vocab_size: int) -> bool:
         """Whether the full softmax takes the sample's place."""
@@ -53,7 +64,7 @@ class Sampling:
             return int(self.num_sampled)
         if self.is_exact(vocab_size):
             return vocab_size
-        if isinstance(self.sampler, GuidedSampler):
+        if self.is_guided:
             return guided_size(vocab_size, size_of(tokens.rows, 0))
         return default_size(vocab_size, self.negatives)
 
@@ -82,14 +93,11 @@ def draw(tokens: Tokens, projection: Projection, sampling: Sampling, training: F
         return merge_copies(drawn, tokens, groups)
 
 
-def check_sampling(num_sampled: int | None, negatives: Negatives, sampler: Sampler | None) -> None:
-    """Validates the options of the draw."""
+def _check_draw(num_sampled: int | None, negatives: Negatives, sampler: Sampler | None) -> None:
     is_zero = is_integer(num_sampled) and num_sampled == 0  # `draw` judges that.
     if num_sampled is not None and not is_zero:
         require_positive_int("num_sampled", num_sampled)
     one_of("negatives", negatives, get_args(Negatives))
-    if isinstance(sampler, GuidedSampler):
-        refuse_options({f"negatives={negatives!r}": negatives != "batch", "num_sampled=0": is_zero})
     if sampler is not None and (isinstance(sampler, type) or not _takes_one_argument(sampler)):
         raise TypeError(
             "`sampler` must be a sampler object such as UniformSampler(), or a function of a "

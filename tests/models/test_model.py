@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from sampled_seq_loss.models import evaluation as _evaluation
+from sampled_seq_loss.metrics import token_metrics
 from tests.small_models import (
     H,
     Translator,
@@ -49,8 +49,8 @@ def record_products(monkeypatch):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_evaluate_is_exact_and_weighted_by_token(mode, monkeypatch):
-    monkeypatch.setattr(_evaluation, "_CHUNK_LOGITS", 1)
-    monkeypatch.setattr(_evaluation, "_MIN_TOKENS", 4)
+    monkeypatch.setattr(token_metrics, "_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(token_metrics, "_MIN_TOKENS", 4)
 
     def label_logit(labels, logits):
         return tf.gather(logits, tf.cast(labels, tf.int32), batch_dims=1)

@@ -3,17 +3,15 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import NoReturn, get_args
+from typing import NoReturn
 
 import keras
 import tensorflow as tf
 
 from sampled_seq_loss.base.private_apis import layers_of
-from sampled_seq_loss.models import tying
-from sampled_seq_loss.models.metric_inputs import Ending
+from sampled_seq_loss.layers import tying
 
 KINDS = "Dense, TimeDistributed(Dense), EinsumDense or ReversibleEmbedding"
-ENDINGS: tuple[Ending, ...] = get_args(Ending)
 
 _MATRIX_LAYERS = keras.layers.Dense, keras.layers.EinsumDense
 # The last axis of the input is summed, and the other axes stay where they are.
@@ -63,11 +61,16 @@ class FinalLayer:
         return None if self.is_reversible else self.owner.bias
 
     @property
-    def activation(self) -> str:
-        """The name of Keras's function, or a description of any other."""
-        function = keras.activations.linear if self.is_reversible else self.owner.activation
-        known = (name for name in ENDINGS if function is keras.activations.get(name))
-        return next(known, "softmax" if function is tf.nn.softmax else repr(function))
+    def casts(self) -> bool:
+        """Whether the layer turns the states into its own type."""
+        return self.owner.autocast
+
+    def finish(self, logits: tf.Tensor) -> tf.Tensor:
+        """What the layer gives, if its product and bias come to `logits`."""
+        if not self.is_reversible:
+            return self.owner.activation(logits)
+        cap = tying.cap_of(self.owner)
+        return logits if cap is None else tf.tanh(logits / cap) * cap
 
     def projects(self, keywords: Mapping[str, object]) -> bool:
         """Whether a call with these keyword arguments makes logits. An embedding also looks up."""
@@ -81,8 +84,6 @@ class FinalLayer:
         for layer in () if self.is_reversible else (self.layer, owner):
             if not tying.has_keras_call(layer):
                 self.refuse(f"the class {type(layer).__name__} has a `call` of its own")
-        if self.activation not in ENDINGS:
-            self.refuse(f"its activation is {self.activation}, and not a softmax")
         if isinstance(owner, keras.layers.EinsumDense):
             if not _PROJECTING_EQUATION.fullmatch(owner.equation):
                 self.refuse(f"its equation {owner.equation!r} does more than project the last axis")

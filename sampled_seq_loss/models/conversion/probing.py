@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -20,12 +20,23 @@ from sampled_seq_loss.base.private_apis import (
     layers_of,
     mask_dropping_layers,
     set_keras_mask,
+    without_remat,
 )
-from sampled_seq_loss.base.types import Nested
+from sampled_seq_loss.base.types import Config, Nested
 from sampled_seq_loss.models.conversion.example_inputs import possible_inputs
 from sampled_seq_loss.models.conversion.final_layer import KINDS, FinalLayer, final_layers_in
+from sampled_seq_loss.models.conversion.outputs import choose_output, outputs_of
+from sampled_seq_loss.models.conversion.own_loss import read_own_loss
 from sampled_seq_loss.models.conversion.tail import read_tail
-from sampled_seq_loss.models.conversion.trunk import Cut, Masks, Trunk, mask_given, run_to
+from sampled_seq_loss.models.conversion.trunk import (
+    Approach,
+    Cut,
+    Masks,
+    Trunk,
+    approach_to,
+    mask_given,
+    run_watching,
+)
 from sampled_seq_loss.models.model_inputs import declared_inputs, is_stateful, symbolic
 
 # What a model raises for inputs of a type or shape that it was not written for.
@@ -41,21 +52,54 @@ class _Projection:
     logits: tf.TensorSpec
 
 
-def find_trunk(model: keras.Model, projection: keras.Layer | str | None, example: Nested) -> Trunk:
+class Probe(NamedTuple):
+    """What a trainer is made of."""
+
+    trunk: Trunk
+    options: Config  # Those of the head.
+
+
+def probe(
+    model: keras.Model,
+    projection: keras.Layer | str | None,
+    example: Nested,
+    output_name: int | str | None,
+    replace_loss: bool,
+) -> Probe:
     """The model without its final layer. Raises if a head could not take that layer's place."""
     finals = final_layers_in(model)
     named = None if projection is None else _find_named(model, finals, projection)
-    with warnings.catch_warnings():  # The model's own warnings come again when it trains.
-        warnings.simplefilter("ignore")
-        inputs, width, calls = _run_once(model, finals, example)
-        call = _last_projection(model, finals, calls, width, named)
-        call.final.check()
-        tail = read_tail(model, call.final, inputs, call.logits)
-        mask_source = _find_mask_source(model, call.final, inputs)
-    place = finals.index(call.final), call.states.shape.rank, call.states.dtype.name
-    cut = Cut(*place, tail.ending, tail.added_bias, mask_source, tail.reads_matrix)
+    with warnings.catch_warnings(), without_remat(layers_of(model)):
+        warnings.simplefilter("ignore")  # The model's own warnings come again when it trains.
+        inputs, results, calls = _run_once(model, finals, example)
+        output = choose_output(model, outputs_of(model, results), output_name)
+        call = _last_projection(model, calls, keras.tree.flatten(results)[output.position], named)
+        final, approach = call.final, approach_to(call.final, model)
+        final.check()
+        tail = read_tail(model, final, inputs, output, call.logits)
+        _check_added_losses(model, final, approach, inputs)
+        mask_source = _find_mask_source(model, approach, inputs)
+        own = {} if replace_loss else read_own_loss(model, inputs, results, output, tail.ending)
+    place = finals.index(final), call.states.shape.rank, call.states.dtype.name
+    after = tail.ending, tail.added_bias, mask_source, tail.reads_matrix, tail.keeps_mask
     declared = declared_inputs(model)
-    return Trunk(model, cut, symbolic(inputs if declared is None else declared, is_stateful(model)))
+    specs = symbolic(inputs if declared is None else declared, is_stateful(model))
+    trunk = Trunk(model, Cut(*place, *after, output.names), specs, name="trunk")
+    return Probe(trunk, own | {"temperature": tail.temperature, "soft_cap": tail.soft_cap})
+
+
+def _check_added_losses(
+    model: keras.Model, final: FinalLayer, approach: Approach, inputs: Nested
+) -> None:
+    with keras.StatelessScope(collect_losses=True) as whole:
+        model(inputs, training=True)
+    with keras.StatelessScope(collect_losses=True) as cut:
+        approach([inputs], {"training": True})
+    if len(cut.losses) < len(whole.losses):
+        final.refuse(
+            "the model adds a loss after it, or for another output. Add that loss on the way to "
+            "the layer"
+        )
 
 
 def _find_named(
@@ -76,8 +120,8 @@ def _find_named(
 
 def _run_once(
     model: keras.Model, finals: list[FinalLayer], example: Nested
-) -> tuple[Nested, int, list[_Projection]]:
-    """Inputs that the model accepts, the width of its output, and its calls of `finals`."""
+) -> tuple[Nested, Nested, list[_Projection]]:
+    """Inputs that the model accepts, its outputs for them, and its calls of `finals`."""
     calls: list[_Projection] = []
 
     def note(
@@ -95,18 +139,9 @@ def _run_once(
         calls.clear()
         try:
             with keras.StatelessScope(), intercepting_calls([x.layer for x in finals], note):
-                outputs = keras.tree.flatten(model(inputs, training=False))
+                return inputs, model(inputs, training=False), calls
         except _UNFIT_INPUT as error:
             errors.append(error)
-            continue
-        if len(outputs) != 1 or len(outputs[0].shape) not in (2, 3):
-            raise ValueError(
-                "`model` must have one output, [B, T, V] or [B, V]. Received: "
-                f"{model.name!r}, with the shapes {[tuple(x.shape) for x in outputs]}. Of several, "
-                "convert the logits alone, as in keras.Model(model.input, model.outputs[0]), which "
-                "shares the layers."
-            )
-        return inputs, outputs[0].shape[-1], calls
     advice = "" if given else " Pass a batch of real inputs as `example`."
     raise ValueError(
         f"`model` must run on {'`example`' if given else 'made-up inputs'}, which shows where its "
@@ -115,16 +150,13 @@ def _run_once(
 
 
 def _last_projection(
-    model: keras.Model,
-    finals: list[FinalLayer],
-    calls: list[_Projection],
-    width: int,
-    named: FinalLayer | None,
+    model: keras.Model, calls: list[_Projection], output: tf.Tensor, named: FinalLayer | None
 ) -> _Projection:
-    quantised = [x for x in finals if x.owner.quantization_mode]
-    for final in quantised:  # Keras runs another method for these, so their calls are not seen.
-        if final == named or (named is None and width in final.matrix.shape):
-            final.check()
+    if len(output.shape) not in (2, 3):
+        raise ValueError(
+            f"The logits of `model` must be [B, T, V] or [B, V]. Received: shape {output.shape}."
+        )
+    width = output.shape[-1]
     fitting = [x for x in calls if (x.final == named if named else x.logits.shape[-1] == width)]
     if not fitting:
         wanted = f"`projection`, {named.layer.name!r}" if named else f"a {KINDS} with {width} units"
@@ -137,8 +169,8 @@ def _last_projection(
     return fitting[-1]
 
 
-def _find_mask_source(model: keras.Model, final: FinalLayer, inputs: Nested) -> int | None:
-    """The layer whose mask would reach `final`, if Keras's recurrent layers passed masks on.
+def _find_mask_source(model: keras.Model, approach: Approach, inputs: Nested) -> int | None:
+    """The layer whose mask would reach the final one, if Keras's recurrent layers passed masks on.
 
     Making them do so for good could change the model's logits, so the trunk takes the mask there.
     """
@@ -148,7 +180,7 @@ def _find_mask_source(model: keras.Model, final: FinalLayer, inputs: Nested) -> 
 
     def arriving_mask(marked: keras.Layer | None) -> tuple[tf.Tensor | None, Masks]:
         with keras.StatelessScope(), intercepting_calls([marked] if marked else [], _marking):
-            states, masks = run_to(final, model, inputs, False, layers)
+            states, masks = run_watching(approach, inputs, False, layers)
         return keras_mask(states), masks
 
     with contextlib.suppress(*_UNFIT_INPUT), _passing_masks(layers):

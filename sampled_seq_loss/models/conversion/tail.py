@@ -1,8 +1,9 @@
 """What a model does after its final layer, found by putting known logits in that layer's place."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, get_args
 
 import keras
 import numpy as np
@@ -10,69 +11,103 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.private_apis import (
     first_argument,
+    graph_of,
     intercepting_calls,
+    keras_mask,
     layers_of,
+    set_keras_mask,
     unwrap_variable,
 )
 from sampled_seq_loss.base.types import Nested
-from sampled_seq_loss.models import tying
-from sampled_seq_loss.models.conversion.final_layer import ENDINGS, FinalLayer
+from sampled_seq_loss.layers import tying
+from sampled_seq_loss.metrics.metric_inputs import Ending
+from sampled_seq_loss.models.conversion.final_layer import FinalLayer
+from sampled_seq_loss.models.conversion.outputs import Output
 from sampled_seq_loss.models.conversion.trunk import mask_given, vectors_in
-from sampled_seq_loss.models.metric_inputs import Ending
 
 # Relative to a token's largest output. The known logits are exact even in half precision.
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 0.02
+# The logits that show a scale and a cap are minus these powers of two, or as many as V allows.
+_LEAST_POWER, _MOST_POWER, _RUNGS = -8, 14, 12
 
 
 class Tail(NamedTuple):
-    """The fields of `Cut` with the same names."""
+    """The model gives the `ending` of the logits that a head has with this bias and curve."""
 
     ending: Ending
-    added_bias: int | None
+    added_bias: int | None  # As in `Cut`, like the next two.
     reads_matrix: bool
+    keeps_mask: bool
+    temperature: float
+    soft_cap: float | None
+
+
+class _Curve(NamedTuple):
+    ending: Ending
+    scale: float = 1.0
+    cap: float | None = None
+
+    def of(self, logits: np.ndarray) -> np.ndarray:
+        scaled = logits * np.float32(self.scale)
+        capped = scaled if self.cap is None else np.tanh(scaled / self.cap) * self.cap
+        return keras.activations.get(self.ending)(tf.constant(capped)).numpy()
 
 
 @dataclasses.dataclass
 class _Trial:
-    """One call of the model, in which the final layer gives `logits` whatever it gets."""
+    """One call of the model, in which the final layer's product gives `logits` whatever it gets."""
 
+    model: keras.Model
     final: FinalLayer
     logits: tf.Tensor
-    scope: keras.StatelessScope
     states: list[tf.Tensor] = dataclasses.field(default_factory=list)
     mask: tf.Tensor | None = None
-    earlier_losses: int = 0
     later_layers: list[keras.Layer] = dataclasses.field(default_factory=list)
 
-    def around(
+    def run(self, inputs: Nested, training: bool, output: Output) -> tf.Tensor:
+        with intercepting_calls(layers_of(self.model), self._around):
+            return keras.tree.flatten(self.model(inputs, training=training))[output.position]
+
+    def _around(
         self, layer: keras.Layer, call: Callable[..., object], /, *args: Any, **kwargs: Any
     ) -> object:
         if layer is self.final.layer and self.final.projects(kwargs):
             self.states.append(first_argument(args, kwargs))
-            self.mask, self.earlier_losses = mask_given(args, kwargs), len(self.scope.losses)
-            return keras.activations.get(self.final.activation)(self.logits)
+            self.mask, result = mask_given(args, kwargs), tf.identity(self.logits)
+            result = self.final.finish(result)
+            set_keras_mask(result, tf.ones(result.shape[:-1], tf.bool))
+            return result
         if self.states:
             self.later_layers.append(layer)
         return call(*args, **kwargs)
 
-    def culprit(self, model: keras.Model) -> str:
-        """Who has the logits after the final layer."""
-        if self.later_layers:
-            return " or ".join(f"the layer {layer.name!r}" for layer in self.later_layers)
-        callers = [x for x in layers_of(model) if self.final.layer in layers_of(x)[1:]]
-        return " or ".join(f"the code of {layer.name!r}" for layer in callers)
+    def culprit(self) -> str:
+        """Who may have changed the logits."""
+        callers = [x for x in layers_of(self.model) if self.final.layer in layers_of(x)[1:]]
+        found = [f"the layer {layer.name!r}" for layer in self.later_layers]
+        found = found or [f"the code of {x.name!r}" for x in callers if graph_of(x) is None]
+        name = getattr(getattr(self.final.owner, "activation", None), "__name__", "linear")
+        found += [] if name in get_args(Ending) else [f"its activation {name}"]
+        return " or ".join(found) or "an operation after it"
 
 
-def read_tail(model: keras.Model, final: FinalLayer, inputs: Nested, like: tf.TensorSpec) -> Tail:
-    """Refuses a model that does more to its logits, shaped `like`, than a bias and a softmax."""
-    tail, in_training = (_try(model, final, inputs, like, training) for training in (False, True))
-    if in_training.added_bias != tail.added_bias:
-        final.refuse("the model adds another bias to them in training than outside it")
+def read_tail(
+    model: keras.Model, final: FinalLayer, inputs: Nested, output: Output, like: tf.TensorSpec
+) -> Tail:
+    """Refuses a model that does more to its logits, shaped `like`, than a head can."""
+    tail, in_training = (_try(model, final, inputs, output, like, x) for x in (False, True))
+    if in_training._replace(reads_matrix=False) != tail._replace(reads_matrix=False):
+        final.refuse("the model does something else to them in training than outside it")
     return tail._replace(reads_matrix=tail.reads_matrix or in_training.reads_matrix)
 
 
 def _try(
-    model: keras.Model, final: FinalLayer, inputs: Nested, like: tf.TensorSpec, training: bool
+    model: keras.Model,
+    final: FinalLayer,
+    inputs: Nested,
+    output: Output,
+    like: tf.TensorSpec,
+    training: bool,
 ) -> Tail:
     # A new bias is all zeros, which would hide how it is used.
     rng, vectors = np.random.default_rng(0), vectors_in(model, final.vocab_size)
@@ -82,31 +117,35 @@ def _try(
     matrix = _copies_of(final.matrix)
 
     scope = keras.StatelessScope(list(zip(vectors, biases, strict=True)), collect_losses=True)
-    trial = _Trial(final, _known_logits(like), scope)
+    trial = _Trial(model, final, _known_logits(like))
     with tf.GradientTape() as tape, tf.GradientTape(watch_accessed_variables=False) as of_matrix:
         tape.watch(weights)
         of_matrix.watch(matrix)
-        with scope, intercepting_calls(layers_of(model), trial.around):
-            outputs = keras.tree.flatten(model(inputs, training=training))
+        with scope:
+            result = trial.run(inputs, training, output)
+    if len(trial.states) != 1:
+        final.refuse(f"with training={training} the model calls it {len(trial.states)} times")
 
-    culprit = trial.culprit(model)
-    if len(trial.states) != 1 or len(outputs) != 1:
-        final.refuse(
-            f"with training={training} the model calls it {len(trial.states)} times, for "
-            f"{len(outputs)} outputs"
-        )
-    if len(scope.losses) > trial.earlier_losses:
-        final.refuse(f"{culprit} adds a loss after it. Add that loss before the call of the layer")
+    def measured_curves() -> Iterator[_Curve]:
+        ladder = _Trial(model, final, _ladder(like))
+        with keras.StatelessScope([(x, tf.zeros_like(x)) for x in vectors]):
+            found = _numbers(ladder.run(inputs, training, output))
+        first = (0,) * (found.ndim - 1)
+        yield from _curves_through(_numbers(ladder.logits)[first], found[first], result.dtype)
+
     # A weight that does nothing to the logits yet may do so once it is trained.
-    used = [i for i, x in enumerate(tape.gradient(outputs[0], weights)) if x is not None]
-    takes_bias = final.bias is None and tying.cap_of(final.owner) is None
-    added = used[0] if takes_bias and len(used) == 1 and used[0] < len(biases) else None
+    used = [i for i, x in enumerate(tape.gradient(result, weights)) if x is not None]
+    added = used[0] if final.bias is None and len(used) == 1 and used[0] < len(biases) else None
     logits = _numbers(trial.logits) + (0 if added is None else _numbers(biases[added]))
-    ending = _ending_of(outputs[0], logits, trial) if added is not None or not used else None
-    if ending is None:
-        final.refuse(f"{culprit} changes them{' in training' if training else ''}")
+    plain = [_Curve(ending, cap=tying.cap_of(final.owner)) for ending in get_args(Ending)]
+    is_plausible = (added is not None or not used) and tuple(result.shape) == logits.shape
+    curves = itertools.chain(plain, measured_curves()) if is_plausible else ()
+    curve = next((x for x in curves if _fits(x, logits, result, trial)), None)
+    if curve is None:
+        final.refuse(f"{trial.culprit()} changes them{' in training' if training else ''}")
     of_rest = of_matrix.gradient([*trial.states, *scope.losses], matrix)
-    return Tail(ending, added, reads_matrix=any(x is not None for x in of_rest))
+    reads_matrix, keeps_mask = any(x is not None for x in of_rest), keras_mask(result) is not None
+    return Tail(curve.ending, added, reads_matrix, keeps_mask, 1 / curve.scale, curve.cap)
 
 
 def _copies_of(variable: keras.Variable) -> list[tf.Variable]:
@@ -122,21 +161,42 @@ def _known_logits(like: tf.TensorSpec) -> tf.Tensor:
     return tf.cast(steps * sizes, like.dtype)
 
 
-def _ending_of(outputs: tf.Tensor, logits: np.ndarray, trial: _Trial) -> Ending | None:
-    """The function that gives the real tokens' `outputs` from their `logits`, if there is one."""
-    if tuple(outputs.shape) != logits.shape:
-        return None
-    fits = trial.mask is not None and tuple(trial.mask.shape) == logits.shape[:-1]
-    real = np.asarray(trial.mask, bool) if fits else ...
+def _ladder(like: tf.TensorSpec) -> tf.Tensor:
+    """Zero for the first class, and ever lower logits for the next ones."""
+    row, count = np.zeros(like.shape[-1], np.float32), min(like.shape[-1] - 1, _RUNGS)
+    row[1 : count + 1] = -(2 ** np.linspace(_LEAST_POWER, _MOST_POWER, count).round())
+    return tf.cast(np.broadcast_to(row, like.shape), like.dtype)
+
+
+def _curves_through(ladder: np.ndarray, outputs: np.ndarray, dtype: tf.DType) -> Iterator[_Curve]:
+    """For each ending, the scale and cap that would give one token's `outputs`."""
+    rungs, digits = -ladder[ladder < 0].astype(np.float64), 2 if dtype.size == 2 else 6
+    outputs = outputs[: len(rungs) + 1].astype(np.float64)
+    for ending in get_args(Ending):
+        with np.errstate(all="ignore"):
+            logs = np.log(outputs) if ending == "softmax" else outputs
+            drops = logs[0] - logs[1:]
+            is_flat = len(drops) > 1 and np.isfinite(drops[-1]) and drops[-1] < 1.01 * drops[-2]
+            cap = float(f"{drops[-1]:.{digits}g}") if is_flat else None
+        # The largest drop that the cap has not flattened is the most exact.
+        usable = np.flatnonzero((drops > 0) & (drops < min((cap or np.inf) * 0.8, 16)))
+        if usable.size:
+            drop, rung = drops[usable[-1]], rungs[usable[-1]]
+            scale = (drop if cap is None else cap * np.arctanh(drop / cap)) / rung
+            if abs(scale - 1) < 10.0**-digits:
+                yield _Curve(ending, 1.0, cap)
+            yield _Curve(ending, float(f"{scale:.6g}"), cap)
+
+
+def _fits(curve: _Curve, logits: np.ndarray, outputs: tf.Tensor, trial: _Trial) -> bool:
+    """Whether it gives the real tokens' `outputs` from their `logits`."""
+    has_mask = trial.mask is not None and tuple(trial.mask.shape) == logits.shape[:-1]
+    real = np.asarray(trial.mask, bool) if has_mask else ...
     is_half = min(outputs.dtype.size, trial.logits.dtype.size) == 2
-    for ending in ENDINGS:
-        expected = keras.activations.get(ending)(tf.constant(logits[real])).numpy()
-        room = (_HALF_TOLERANCE if is_half else _TOLERANCE) * np.abs(expected).max(
-            -1, keepdims=True
-        )
-        if np.all(np.abs(_numbers(outputs)[real] - expected) <= room):
-            return ending
-    return None
+    expected = curve.of(logits[real])
+    largest = np.abs(expected).max(-1, keepdims=True)
+    room = (_HALF_TOLERANCE if is_half else _TOLERANCE) * largest
+    return bool(np.all(np.abs(_numbers(outputs)[real] - expected) <= room))
 
 
 def _numbers(tensor: tf.Tensor) -> np.ndarray:

@@ -1,39 +1,45 @@
 """`from_model`, and the `SequenceModel` that it returns."""
 
-import warnings
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from sampled_seq_loss.base.checks import require_bool
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, serializable
-from sampled_seq_loss.base.types import DenseOrRagged, Nested
-from sampled_seq_loss.models import tying
-from sampled_seq_loss.models.conversion.probing import find_trunk
+from sampled_seq_loss.base.types import Config, Nested
+from sampled_seq_loss.losses.options import LogitOptions, LossOptions
+from sampled_seq_loss.metrics.metric_inputs import MetricInputs
+from sampled_seq_loss.metrics.token_metrics import MetricLike, TokenMetrics
+from sampled_seq_loss.models.conversion.outputs import Output
+from sampled_seq_loss.models.conversion.probing import probe
 from sampled_seq_loss.models.conversion.shared_head import SharedHead
-from sampled_seq_loss.models.conversion.synchronizing import Synchronizer
 from sampled_seq_loss.models.conversion.trunk import Trunk
-from sampled_seq_loss.models.evaluation import MetricLike, TokenMetrics
-from sampled_seq_loss.models.metric_inputs import MetricInputs
-from sampled_seq_loss.models.model import Results, SequenceModel
+from sampled_seq_loss.models.model import SequenceModel
 from sampled_seq_loss.models.model_inputs import Specs, declared_inputs, serving_signature
-from sampled_seq_loss.optimizers.decay import exclude_positions, undecayed_positions
+from sampled_seq_loss.optimizers.decay import (
+    exclude_positions,
+    undecayed_positions,
+    updating_optimizers,
+)
 from sampled_seq_loss.sampling.guided import GuidedSampler
 from sampled_seq_loss.sampling.request import Sampler
 
 # The head's arguments that leave its logits alone.
-_HEAD_OPTIONS = (
-    "ignore_class",
-    "label_smoothing",
-    "max_tokens",
-    "negatives",
-    "objective",
-    "remove_accidental_hits",
-    "seed",
-    "z_loss",
+_HEAD_OPTIONS = sorted(
+    {*LossOptions.names(), "seed"} - {*LogitOptions.names(), "num_sampled", "sampler"}
 )
-_TRAINING_METHODS = ("train_step", "test_step", "compute_loss")
+_WRAPPER = """
+class Forward(keras.Model):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def call(self, inputs, training=None):
+        return ...  # The logits, from the layers of self.model as in its train_step.
+"""
 
 
 def from_model(
@@ -41,6 +47,8 @@ def from_model(
     num_sampled: int | None = None,
     sampler: Sampler | None = None,
     *,
+    output: int | str | None = None,
+    replace_loss: bool = False,
     projection: keras.Layer | str | None = None,
     example: Nested = None,
     likely: keras.Layer | None = None,
@@ -50,30 +58,35 @@ def from_model(
 ) -> SequenceModel:
     """A trainer for a Keras model that ends in logits, or in their softmax.
 
-    Compile and fit the trainer, and `model` is trained: it holds the new weights whenever an epoch
-    ends, before your callbacks run, and when `fit` returns or raises. At any other time,
-    `trainer.to_model()` brings it up to date. Converting changes no logit, and a model whose
-    logits the trainer could not reproduce is refused.
+    Compile and fit the trainer, and `model` is trained. You can read, change and save `model` at
+    any time, in callbacks too. Calling the trainer, and its `predict`, give what `model` gives.
+    Converting changes no logit, and a model whose logits or loss the trainer could not reproduce is
+    refused.
 
     Args:
-        model: A built functional, sequential or subclassed model with one output. Its logits come
-            from a `Dense`, `TimeDistributed(Dense)`, `EinsumDense` or `ReversibleEmbedding`.
+        model: A built functional, sequential or subclassed model. Its logits come from a `Dense`,
+            `TimeDistributed(Dense)`, `EinsumDense` or `ReversibleEmbedding`. It may then add a
+            bias, scale them by a constant, cap them with a tanh, and take a softmax or its log.
         num_sampled: S, the number of ids in a draw. V or more gives the exact loss and gradient.
             By default they are exact up to V=16,384. Beyond that a guided sample has twice as many
             ids as the batch has tokens, from 4,096 to a third of V.
         sampler: By default a `GuidedSampler`, which is right for any tokeniser and for a pretrained
             model. To train from scratch, a `UnigramSampler` is much faster.
+        output: Of several outputs, the position, key or name of the logits. By default it is the
+            one that has a compiled loss.
+        replace_loss: Whether to train with the cross-entropy even if the model has another loss,
+            or its own `train_step`. Nothing is then taken over from that loss.
         projection: The layer that makes the logits, or its name. By default it is the last layer
             of those kinds to give as many numbers as the model does.
         example: A small batch of inputs, for a model that does not run on made-up ones. The
             conversion calls the model a few times, and changes none of its state.
         likely: A Keras layer from the model's inputs to `likely` ids, as in `SequenceModel`.
         seen: A Keras layer from the model's inputs to the ids that ranking leaves out, likewise.
-        check_finite: Whether `fit` stops at the first NaN or infinity, and says where it arose.
+        check_finite: Whether the error for a NaN or an infinity says where it arose.
         **head_options: The arguments of `SampledSoftmax` that change no logit: `ignore_class`,
             `label_smoothing`, `z_loss`, `max_tokens`, `negatives`, `objective`,
-            `remove_accidental_hits` and `seed`. If `model` is compiled with a loss that has an
-            `ignore_class`, that is the default.
+            `remove_accidental_hits` and `seed`. The first two default to those of the model's own
+            loss.
 
     Returns:
         A `SequenceModel` that shares the variables of `model`.
@@ -96,15 +109,14 @@ def from_model(
             "tf.function or a TensorFlow 1 graph."
         )
     _check_model(model)
+    require_bool("replace_loss", replace_loss)
     if refused := sorted(set(head_options) - set(_HEAD_OPTIONS)):
         raise ValueError(
             "`from_model` keeps the logits and the weights of `model`, so `head_options` must be "
-            f"among {list(_HEAD_OPTIONS)}. Received: {refused}."
+            f"among {_HEAD_OPTIONS}. Received: {refused}."
         )
-    if "ignore_class" not in head_options:
-        head_options["ignore_class"] = _ignore_class_of(model)
-    with model.distribute_strategy.scope():
-        trunk = find_trunk(model, projection, example)
+    with model.distribute_strategy.scope(), keras.RematScope(mode=None):
+        trunk, options = probe(model, projection, example, output, replace_loss)
         final = trunk.final
         head = SharedHead(
             final.vocab_size,
@@ -112,9 +124,9 @@ def from_model(
             sampler=GuidedSampler() if sampler is None else sampler,
             tie_to=final.owner if final.is_tied else None,
             use_bias=trunk.bias is not None,
-            soft_cap=tying.cap_of(final.owner),
+            name="head",
             dtype=final.owner.dtype_policy,
-            **head_options,
+            **options | head_options,
         )
         trainer = Trainer(
             trunk,
@@ -134,35 +146,15 @@ def _check_model(model: keras.Model) -> None:
             "`model` must be a Keras 3 model that is not yet a SequenceModel. Received: a "
             f"{type(model).__name__}."
         )
+    if type(model).call is keras.Model.call:
+        raise ValueError(
+            f"`model` must have a `call` that gives its logits. Received: {model.name!r}, which "
+            f"has none. Call this wrapper on a batch, and convert it:\n{_WRAPPER}"
+        )
     if not model.built:
         raise ValueError(
             f"`model` must be built. Received: {model.name!r}, which is not. Call it on a batch."
         )
-    own = [x for x in _TRAINING_METHODS if getattr(type(model), x) is not getattr(keras.Model, x)]
-    if own:
-        warnings.warn(
-            f"{model.name!r} has its own `{own[0]}`, which the trainer does not call. The loss is "
-            "the cross-entropy, with any regularisers and `add_loss` terms.",
-            stacklevel=3,
-        )
-
-
-def _ignore_class_of(model: keras.Model) -> int | None:
-    """That of the loss that the model is compiled with. Another loss may mask in its own way."""
-    for loss in keras.tree.flatten(getattr(model, "loss", None)):
-        if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):
-            return loss.get_config().get("ignore_class")
-        if (
-            loss is not None
-            and getattr(loss, "__name__", loss) != "sparse_categorical_crossentropy"
-        ):
-            warnings.warn(
-                f"{model.name!r} is compiled with the loss {loss!r}, which the trainer does not "
-                "call. Its own is the sparse cross-entropy. Pass the label of your padding as "
-                "`ignore_class`, or ignore_class=None if a mask or a weight marks it.",
-                stacklevel=3,
-            )
-    return None
 
 
 @serializable
@@ -175,83 +167,95 @@ class Trainer(SequenceModel):
     def __init__(self, body: Trunk, head: SharedHead, **kwargs: Any) -> None:
         head.attach(body)
         super().__init__(body, head, **kwargs)
+        self._lists_cache = True
         self._build_for(body.input_specs)
-        self._synchronizer = Synchronizer(head)
 
-    def __call__(self, inputs: Nested, *args: Any, **kwargs: Any) -> DenseOrRagged:
-        if tf.executing_eagerly() and kwargs.get("logits", True):  # Not in a step.
-            self._catch_up(quickly=True)
-        return super().__call__(inputs, *args, **kwargs)
+    @property
+    def _masks_labels(self) -> bool:  # type: ignore[override]
+        return self.body.cut.keeps_mask
+
+    def call(self, inputs: Nested, training: bool | None = None, logits: bool = True) -> Nested:
+        """What the model gives; with `logits=False`, the states that reach its final layer."""
+        if logits and tf.executing_eagerly():
+            self._kept_table.release()
+        return (self.body.model if logits else self.body)(inputs, training=training)
 
     def to_model(self) -> keras.Model:
-        """The model that `from_model` was given, with the weights that the trainer has now."""
-        self._synchronizer.update_model()
+        """The model that `from_model` was given."""
+        self._kept_table.release()  # `PlainModelCheckpoint` may ask between two steps.
         return self.body.model
-
-    def _catch_up(self, quickly: bool = False) -> None:
-        self._synchronizer.update_copy(quickly)
 
     @property
     def trainable_variables(self) -> list[keras.Variable]:
-        """Without a kernel whose copy the head trains."""
-        return [x for x in super().trainable_variables if x is not self.head.kernel]
+        """Those that the optimiser updates. In place of a kernel, they have its cache."""
+        variables, cache = super().trainable_variables, self.head.cache
+        if not (cache and self._lists_cache and any(x is cache.kernel for x in variables)):
+            return variables
+        if tf.executing_eagerly():
+            cache.refresh()
+        # It follows the model's other variables, and saved optimisers rely on that order.
+        variables = [x for x in variables if x is not cache.kernel]
+        variables.insert(len(self.body.trainable_variables) - 1, cache.table)
+        return variables
 
     @property
     def trainable_weights(self) -> list[keras.Variable]:
-        """Without a kernel whose copy the head trains."""
-        return [x for x in super().trainable_weights if x is not self.head.kernel]
+        """The model's own. Inside `fit`, Keras regularises and averages what this lists."""
+        return self.trainable_variables if self._kept_table.is_filled else super().trainable_weights
+
+    @contextlib.contextmanager
+    def _listing_kernel(self) -> Iterator[None]:
+        self._kept_table.release()  # Orbax's callback may ask between two steps.
+        self._lists_cache = False
+        try:
+            yield
+        finally:
+            self._lists_cache = True
+
+    def get_state_tree(self, *args: Any, **kwargs: Any) -> Config:
+        with self._listing_kernel():
+            return super().get_state_tree(*args, **kwargs)
+
+    def set_state_tree(self, state_tree: Config) -> None:
+        optimizer = {k: x for k, x in state_tree.items() if k == "optimizer_variables"}
+        super().set_state_tree(optimizer)
+        with self._listing_kernel():
+            super().set_state_tree({k: x for k, x in state_tree.items() if k not in optimizer})
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """As `SequenceModel.compile`, but a metric gets what the model itself outputs."""
-        self.head.follow_freezing()
         super().compile(*args, **kwargs)
-
-    def fit(
-        self,
-        x: object = None,
-        y: Nested = None,
-        batch_size: int | None = None,
-        epochs: int = 1,
-        verbose: int | str = "auto",
-        callbacks: Sequence[keras.callbacks.Callback] | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> keras.callbacks.History:
-        """As `SequenceModel.fit`, and it keeps the model up to date."""
-        self.head.follow_freezing()
         self._follow_weight_decay()
-        with self._synchronizer.fitting(keras.tree.flatten(callbacks or [])) as callbacks:
-            return super().fit(x, y, batch_size, epochs, verbose, callbacks, *args, **kwargs)
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Results:
-        self._catch_up()
-        return super().evaluate(*args, **kwargs)
-
-    def train_on_batch(self, *args: Any, **kwargs: Any) -> Results:
-        self._catch_up(quickly=True)
-        self._synchronizer.note_step()
+    def _prepare_training(self) -> None:
         self._follow_weight_decay()
-        return super().train_on_batch(*args, **kwargs)
-
-    def test_on_batch(self, *args: Any, **kwargs: Any) -> Results:
-        self._catch_up(quickly=True)
-        return super().test_on_batch(*args, **kwargs)
-
-    def make_train_function(self, force: bool = False) -> None:
-        # Making the optimiser's variables inside the step would have it traced twice.
-        if not self.optimizer.built:
-            self.optimizer.build(self.trainable_variables)
-        super().make_train_function(force)
+        super()._prepare_training()
 
     def _follow_weight_decay(self) -> None:
-        """If the optimiser is to spare the kernel, it must spare the copy."""
-        optimizer, kernel = getattr(self, "optimizer", None), self.head.kernel
-        if optimizer is None or optimizer.built or kernel is None or not kernel.trainable:
+        """An optimiser that is to spare the kernel must spare the cache."""
+        if (cache := self.head.cache) is None:
             return
-        if undecayed_positions(optimizer, [kernel]):
-            variables = self.trainable_variables
-            originals = [kernel if x is self.head.embeddings else x for x in variables]
-            exclude_positions(optimizer, variables, undecayed_positions(optimizer, originals))
+        for optimizer in updating_optimizers(self.optimizer):
+            if optimizer and not optimizer.built and undecayed_positions(optimizer, [cache.kernel]):
+                variables = [*self.variables, cache.table]
+                spared = [*undecayed_positions(optimizer, self.variables), len(variables) - 1]
+                exclude_positions(optimizer, variables, spared)
+
+    def _unpack(self, data: Nested) -> tuple[Nested, Nested, Nested]:
+        """Labels and weights may come for each of the model's outputs."""
+        x, *parts = super()._unpack(data)
+        position, *_ = names = tuple(self.body.cut.output_names)
+        y, weights = (
+            part[0]
+            if isinstance(part, list | tuple) and len(part) == 1
+            else Output(int(position), names).entry_of(part)
+            for part in parts
+        )
+        return x, y, weights
+
+    def _reading_table(self) -> contextlib.AbstractContextManager[None]:
+        """The model's own call reads its kernel."""
+        return contextlib.nullcontext()
 
     def _pass_masks_on(self) -> None:
         """That could change the model's logits. The trunk finds the mask in another way."""

@@ -13,11 +13,16 @@ from sampled_seq_loss.models.model import SequenceModel
 from sampled_seq_loss.sampling.frequencies import decode_counts, encode_counts, extend_counts
 
 
+def final_layer_of(model: SequenceModel) -> keras.Layer | None:
+    """The layer that makes the logits of a converted model."""
+    return model.body.final.owner if isinstance(model, Trainer) else None
+
+
 def copy_with_size(model: SequenceModel, size: int) -> SequenceModel:
     """Edits the model's config, and builds what that describes."""
     config, old = keras.saving.serialize_keras_object(model), model.head.vocab_size
     config.pop("compile_config", None)
-    final = model.body.final.owner.name if isinstance(model, Trainer) else None
+    final = getattr(final_layer_of(model), "name", None)
     layers = layers_of(model)
     lambdas = {x.name: x for x in layers if isinstance(x, keras.layers.Lambda)}
     objects = by_name([*layers, model.head.sampler])
@@ -30,19 +35,16 @@ def copy_with_size(model: SequenceModel, size: int) -> SequenceModel:
     copy = keras.saving.deserialize_keras_object(config, objects, safe_mode=False)
     for one, other in zip(layers, layers_of(copy), strict=False):
         if type(one) is type(other):
-            _copy_what_configs_lack(one, other)
+            _copy_vocabulary(one, other)
     return copy
 
 
-def _copy_what_configs_lack(one: keras.Layer, other: keras.Layer) -> None:
-    """A vocabulary; and the freezing and LoRA of a layer that its parent has made anew."""
+def _copy_vocabulary(one: keras.Layer, other: keras.Layer) -> None:
+    """No config holds it."""
     if hasattr(one, "save_assets"):
         with tempfile.TemporaryDirectory() as folder:
             one.save_assets(folder)
             other.load_assets(folder)
-    other.trainable = one.trainable
-    if getattr(one, "lora_enabled", False) and not other.lora_enabled:
-        other.enable_lora(one.lora_rank, one.lora_alpha)
 
 
 def by_name(parts: Iterable[object]) -> dict[str, object]:

@@ -7,18 +7,18 @@ import numpy as np
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import require_int
-from sampled_seq_loss.base.private_apis import learning_rate_of
+from sampled_seq_loss.base.private_apis import layers_of, learning_rate_of
+from sampled_seq_loss.layers.head import SampledSoftmax
 from sampled_seq_loss.models.conversion.example_inputs import made_up
-from sampled_seq_loss.models.conversion.trainer import Trainer
-from sampled_seq_loss.models.head import SampledSoftmax
+from sampled_seq_loss.models.fine_tuning import has_lora
 from sampled_seq_loss.models.model import SequenceModel
 from sampled_seq_loss.models.model_inputs import embeddings_of, is_stateful
-from sampled_seq_loss.models.resizing.copying import by_name, copy_with_size
+from sampled_seq_loss.models.resizing.copying import by_name, copy_with_size, final_layer_of
 from sampled_seq_loss.models.resizing.transfer import (
     transfer_optimizer,
     transfer_weights,
 )
-from sampled_seq_loss.optimizers.decay import without_loss_scaling
+from sampled_seq_loss.optimizers.decay import updating_optimizers
 from sampled_seq_loss.projection.table import MAX_VOCAB_SIZE
 
 _FAULTS = (TypeError, ValueError, KeyError, NotImplementedError, tf.errors.InvalidArgumentError)
@@ -59,13 +59,24 @@ def resize_vocabulary(
     if not model.built:
         raise ValueError("`model` must be built. Received: one that is not. Call or fit it first.")
     new_size = require_int("new_size", new_size, model.head.vocab_size, MAX_VOCAB_SIZE)
-    if isinstance(model, Trainer):
-        model.to_model()  # Its two forms of the last kernel must agree.
+    if new_size > model.head.vocab_size:
+        _check_no_lora(model)
     with model.distribute_strategy.scope():
         bigger = _copy(model, new_size) if into is None else _fill(model, new_size, into)
         if model.compiled:
             _compile_alike(model, bigger)
     return bigger
+
+
+def _check_no_lora(model: SequenceModel) -> None:
+    for layer in filter(has_lora, layers_of(model)):
+        if any(model.head.vocab_size in x.shape for x in layer.weights) and (
+            isinstance(layer, keras.layers.Embedding) or layer is final_layer_of(model)
+        ):
+            raise ValueError(
+                "A table of `model` that grows must not have LoRA, which would leave its new rows "
+                f"frozen. Received: {layer.name!r}. Resize the model before `enable_lora`."
+            )
 
 
 def _copy(model: SequenceModel, size: int) -> SequenceModel:
@@ -76,7 +87,7 @@ def _copy(model: SequenceModel, size: int) -> SequenceModel:
         _check_same_outputs(model, bigger)
     except _FAULTS as error:
         raise ValueError(
-            "`model` must be made of layers whose configs say how many classes there are. "
+            "`model` must be made of layers whose configs say all about the new classes. "
             f"Received: one whose copy failed: {str(error)[-500:]} Build the larger model "
             "yourself, and pass it as `into`."
         ) from error
@@ -139,8 +150,8 @@ def _check_same_scoring(old: SampledSoftmax, new: SampledSoftmax) -> None:
 
 
 def _compile_alike(model: SequenceModel, bigger: SequenceModel) -> None:
-    optimizer = without_loss_scaling(model.optimizer)
-    parts = [optimizer, learning_rate_of(optimizer), *model._untracked.metrics.as_given]
+    optimizers = updating_optimizers(model.optimizer)
+    parts = [*optimizers, *map(learning_rate_of, optimizers), *model._untracked.metrics.as_given]
     with keras.saving.custom_object_scope(by_name(parts)):
         bigger.compile_from_config(model.get_compile_config())
     if model.optimizer.built:

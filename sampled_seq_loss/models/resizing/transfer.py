@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from sampled_seq_loss.base.private_apis import moving_averages
-from sampled_seq_loss.models.conversion.shared_head import SharedHead
+from sampled_seq_loss.base.private_apis import moving_averages, variables_of
 from sampled_seq_loss.models.model import SequenceModel
 from sampled_seq_loss.models.model_inputs import embeddings_of
-from sampled_seq_loss.optimizers.decay import without_loss_scaling
+from sampled_seq_loss.models.resizing.copying import final_layer_of
+from sampled_seq_loss.optimizers.decay import updating_optimizers
 from sampled_seq_loss.optimizers.row_adam import RowAdam, start_rows_now
 from sampled_seq_loss.sampling.learned import LearnedUnigramSampler, count_new_classes
 
@@ -41,6 +41,7 @@ def transfer_weights(old: SequenceModel, new: SequenceModel, keeps_frozen: bool)
     """
     usual_classes, head = _usual_classes(old), new.head
     tables = [head.embeddings] if head.tower is None else head.tower.trainable_weights
+    tables += getattr(final_layer_of(new), "weights", [])
     for one, other, axis in zip(old.weights, new.weights, _grown_axes(old, new), strict=True):
         other.trainable, values = one.trainable, one.numpy()
         if axis is None:
@@ -54,30 +55,37 @@ def transfer_weights(old: SequenceModel, new: SequenceModel, keeps_frozen: bool)
             pass
         elif head.similarity == "cosine" and rows.ndim == 2 and any(other is x for x in tables):
             grown[first:] = _typical_directions(rows, usual, len(grown) - first)
-        elif other.trainable or any(other is x for x in (*tables, head.bias)):
+        elif (
+            other.trainable
+            or any(other is x for x in (*tables, head.bias))
+            or not np.array_equal(rows, rows // 1)
+        ):
             grown[first:] = _mean(rows, usual)
-        else:  # Whole numbers are ids, of attributes perhaps, and have no mean.
-            grown[first:] = 0 if np.array_equal(rows, rows // 1) else _mean(rows, usual)
+        elif any(other is x for x in getattr(new.likely, "weights", ())):
+            grown[first:] = 0  # Any class may be a likely one.
+        else:
+            raise ValueError(f"{one.path!r} has whole numbers, such as attributes, for each class.")
         other.assign(np.moveaxis(grown, 0, axis))
-    if isinstance(head, SharedHead):
-        head.read_kernel()
     if isinstance(head.sampler, LearnedUnigramSampler) and head.vocab_size > old.head.vocab_size:
         count_new_classes(head.sampler, old.head.vocab_size)
 
 
 def transfer_optimizer(old: SequenceModel, new: SequenceModel) -> None:
     """Both optimisers are built. The new rows have the state of a variable that is new."""
-    inner = without_loss_scaling(new.optimizer)
-    for variable, average in moving_averages(inner):
-        average.assign(variable)
+    optimizers = updating_optimizers(new.optimizer)
+    for inner in optimizers:
+        for variable, average in moving_averages(inner):
+            average.assign(variable)
     for one, other in zip(old.optimizer.variables, new.optimizer.variables, strict=True):
         values = np.array(other.numpy())
         values[tuple(map(slice, one.shape))] = one.numpy()
         other.assign(values)
-    if isinstance(inner, RowAdam):
-        for one, other in zip(old.trainable_variables, new.trainable_variables, strict=True):
-            if one.shape[:1] != other.shape[:1]:
-                start_rows_now(inner, other, one.shape[0])
+    pairs = zip(old.trainable_variables, new.trainable_variables, strict=True)
+    old_rows = {id(other): one.shape[0] for one, other in pairs if one.shape[:1] != other.shape[:1]}
+    for inner in optimizers:
+        for variable in variables_of(inner) if isinstance(inner, RowAdam) else ():
+            if id(variable) in old_rows:
+                start_rows_now(inner, variable, old_rows[id(variable)])
 
 
 def _usual_classes(model: SequenceModel) -> np.ndarray:

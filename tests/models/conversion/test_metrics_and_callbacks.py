@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from sampled_seq_loss.models import evaluation
+from sampled_seq_loss.metrics import token_metrics
 from tests.models.conversion.test_from_model import REAL, X, Y, compiled, own_loss
 from tests.models.conversion.user_models import make
 from tests.small_models import make_model
@@ -57,8 +57,8 @@ def shifted(labels, outputs):
 
 @pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
 def test_metrics_get_probabilities_of_the_real_tokens(jit_compile, monkeypatch):
-    monkeypatch.setattr(evaluation, "_CHUNK_LOGITS", 1)
-    monkeypatch.setattr(evaluation, "_MIN_TOKENS", 4)
+    monkeypatch.setattr(token_metrics, "_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(token_metrics, "_MIN_TOKENS", 4)
     model = make("sequential")
     outputs = model(X).numpy()
     labels = np.where(np.arange(5) % 2, Y, outputs.argmax(-1)) * REAL

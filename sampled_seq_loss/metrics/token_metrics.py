@@ -1,24 +1,21 @@
 """Keras metrics on the real tokens, without the logits of a whole batch."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from sampled_seq_loss.base.guards import nan_where
-from sampled_seq_loss.base.private_apis import as_compiled, function_of, rename_metric
+from sampled_seq_loss.base.private_apis import as_compiled, rename_metric
 from sampled_seq_loss.base.types import Config
 from sampled_seq_loss.batch.padding import is_ignored
 from sampled_seq_loss.batch.tokens import Tokens
-from sampled_seq_loss.models.findings import Findings, StepFunction
-from sampled_seq_loss.models.head import SampledSoftmax
-from sampled_seq_loss.models.metric_inputs import MetricInputs
-from sampled_seq_loss.models.perplexity import Perplexity
-from sampled_seq_loss.models.ranking_metrics import RankingMetric, add_standing
+from sampled_seq_loss.layers.head import SampledSoftmax
+from sampled_seq_loss.metrics.metric_inputs import MetricInputs
+from sampled_seq_loss.metrics.perplexity import Perplexity
+from sampled_seq_loss.metrics.ranking import RankingMetric, StepLabels, add_standing
 from sampled_seq_loss.search.standing import Standing
 
 MetricLike: TypeAlias = str | keras.metrics.Metric | Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
@@ -62,7 +59,6 @@ class TokenMetrics:
         if len(set(taken)) < len(taken):
             raise ValueError(f"Each metric must have its own `name`. Received: {taken[1:]}.")
         self.for_keras = as_compiled([*self._plain, *self._weighted])
-        self._ties, self._may_warn = Findings([], tf.int64), True
 
     @property
     def need_ranks(self) -> bool:
@@ -74,21 +70,6 @@ class TokenMetrics:
         for metric in (*self._plain, *self._weighted):
             if not isinstance(metric, Perplexity | RankingMetric):
                 self._inputs.require_chunks(metric, vocab_size, ignore_class)
-
-    def warning(self, function: StepFunction, strategy: tf.distribute.Strategy) -> StepFunction:
-        """Wraps a Keras step function, to warn once if ties decide a top-k accuracy."""
-        if not any(map(_k_of, [*self._plain, *self._weighted])):
-            return function
-        return self._ties.reading(function, strategy, self._warn_of_ties, lambda: self._may_warn)
-
-    def _warn_of_ties(self, findings: list[np.ndarray]) -> None:
-        self._may_warn = False
-        warnings.warn(
-            f"Ties decide a top-k accuracy: {sum(findings)} labels of one batch share their logit "
-            "with classes beyond the best k, and Keras counts each as a hit. For a strict figure "
-            "use RecallAtK, or label_ranks.",
-            stacklevel=2,
-        )
 
     def get_config(self) -> Config:
         """The arguments of `compile` that make these metrics again."""
@@ -115,13 +96,11 @@ class TokenMetrics:
                 metric.update_from_sum(total, tf.reduce_sum(shares))
             elif isinstance(metric, RankingMetric) and standing is not None:
                 counts = tokens.real_labels() & ~_is_ignored_by(metric, tokens)
-                add_standing(
-                    metric, standing, tokens.per_label(shares) * tf.cast(counts, shares.dtype)
-                )
+                add_standing(metric, standing, StepLabels.of(tokens, counts), shares)
             else:
                 on_logits.append((metric, tokens.share_among_labels(shares)))
         if on_logits:
-            self._ties.keep(_update_in_chunks(on_logits, tokens, head, self._inputs))
+            _update_in_chunks(on_logits, tokens, head, self._inputs)
 
 
 def _is_ignored_by(metric: Perplexity | RankingMetric, tokens: Tokens) -> tf.Tensor:
@@ -135,12 +114,12 @@ def _update_in_chunks(
     tokens: Tokens,
     head: SampledSoftmax,
     inputs: MetricInputs,
-) -> tf.Tensor:
-    """Updates each metric with its `[L]` weights. Returns the hits that only a tie made."""
+) -> None:
+    """Updates each metric with its `[L]` weights."""
     size, owners = tf.size(tokens.labels), tokens.owners()
     width = tf.minimum(max(_CHUNK_LOGITS // head.vocab_size, _MIN_TOKENS), size)
 
-    def add_chunk(start: tf.Tensor, ties: tf.Tensor) -> list[tf.Tensor]:
+    def add_chunk(start: tf.Tensor) -> list[tf.Tensor]:
         # Under XLA the last chunk is filled up, with weight zero.
         count = width if tokens.runtime.compiled else tf.minimum(width, size - start)
         places = start + tf.range(count)
@@ -151,26 +130,9 @@ def _update_in_chunks(
         for metric, weights in pairs:
             shares = tf.where(inside, tf.gather(weights, places), 0)
             inputs.update(metric, labels, logits, shares)
-            if k := _k_of(metric):
-                own = tf.gather(logits, labels[:, None], batch_dims=1)
-                above, level = (tf.math.count_nonzero(x, 1) for x in (logits > own, logits >= own))
-                ties += tf.math.count_nonzero((above < k) & (level > k) & (shares > 0))
-        return [start + width, ties]
+        return [start + width]
 
-    start = [0, tf.constant(0, tf.int64)]
-    return tf.while_loop(lambda start, _: start < size, add_chunk, start, parallel_iterations=1)[1]
-
-
-def _k_of(metric: keras.metrics.Metric) -> int | None:
-    """The k of Keras's sparse top-k accuracy, as a class or as a function."""
-    if isinstance(metric, keras.metrics.SparseTopKCategoricalAccuracy):
-        return metric.k
-    if type(metric) is not keras.metrics.MeanMetricWrapper:
-        return None
-    function = function_of(metric)
-    if function.func is not keras.metrics.sparse_top_k_categorical_accuracy:
-        return None
-    return inspect.signature(function).parameters["k"].default
+    tf.while_loop(lambda start: start < size, add_chunk, [0], parallel_iterations=1)
 
 
 def _read_metrics(

@@ -1,6 +1,5 @@
 """Tying the head to an embedding: which of its tables and caps apply, and what cannot be copied."""
 
-import warnings
 from collections.abc import Callable
 
 import keras
@@ -63,9 +62,14 @@ def has_reverse_table(tie_to: keras.layers.Embedding | None) -> bool:
     return not getattr(tie_to, "tie_weights", True)
 
 
-def reverse_table(tie_to: keras.layers.Embedding) -> tf.Tensor:
-    """That table as `[V, H]`."""
-    return as_table(tie_to.reverse_embeddings)
+def table_of(tie_to: keras.layers.Embedding, reverse: bool) -> keras.Variable | tf.Tensor:
+    """The `[V, H]` table that the layer has now: its own, or that second one."""
+    if tie_to.quantization_mode:
+        raise ValueError(
+            f"`tie_to` must not be quantised. Received: {tie_to.name!r}, in "
+            f"{tie_to.quantization_mode}. Leave that layer out of `quantize`."
+        )
+    return as_table(tie_to.reverse_embeddings) if reverse else tie_to.embeddings
 
 
 def as_table(kernel: keras.Variable | tf.Tensor) -> tf.Tensor:
@@ -102,15 +106,15 @@ def is_like_table(
             return False  # It needs other inputs than ids, or gives another shape.
 
 
-def warn_of_other_logits(
+def require_like_table(
     tie_to: keras.layers.Embedding, logits_of: Callable[[tf.Tensor], tf.Tensor]
 ) -> None:
-    """Warns unless `is_like_table`."""
+    """Fails unless `is_like_table`."""
     if not is_like_table(tie_to, logits_of):
-        warnings.warn(
-            f"`tie_to` is a {type(tie_to).__name__}, whose `call` gives something other than its "
-            "table would. The head scores with the raw table alone, so its logits leave that out.",
-            stacklevel=2,
+        raise ValueError(
+            f"`tie_to` must give what its table does. Received: a {type(tie_to).__name__}, whose "
+            "`call` gives something else, which the head's logits would leave out. To score with "
+            "its vectors, pass it as `tower`. To score with the table alone, pass raw_tie=True."
         )
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import random
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import is_integer, is_number
+from sampled_seq_loss.base.checks import is_integer, is_number, require_bool
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, restore, serializable
 from sampled_seq_loss.base.names import LOSS_NAMES
 from sampled_seq_loss.base.private_apis import set_untracked
@@ -27,49 +26,30 @@ from sampled_seq_loss.base.types import (
     Shape,
     Similarity,
 )
-from sampled_seq_loss.batch.budget import check_max_tokens
-from sampled_seq_loss.batch.padding import check_ignore_class
 from sampled_seq_loss.batch.sequences import is_ragged
 from sampled_seq_loss.batch.states import read_states
+from sampled_seq_loss.layers import dense_layers, tying
+from sampled_seq_loss.layers.dense_layers import OfWeights
+from sampled_seq_loss.layers.head_methods import HeadMethods
+from sampled_seq_loss.layers.kept_table import KeptTable
+from sampled_seq_loss.layers.tower import Tower
+from sampled_seq_loss.losses.options import LossOptions
 from sampled_seq_loss.losses.sampled import sampled_softmax_loss
-from sampled_seq_loss.losses.scoring import Scoring, read_training
-from sampled_seq_loss.models import dense_layers, tying
-from sampled_seq_loss.models.dense_layers import OfWeights
-from sampled_seq_loss.models.head_methods import HeadMethods
-from sampled_seq_loss.models.tower import Tower
+from sampled_seq_loss.losses.scoring import read_training
 from sampled_seq_loss.projection.computed import Embeddings
 from sampled_seq_loss.projection.exclusion import Exclusion
 from sampled_seq_loss.projection.inputs import OutputLayer, read_projection
-from sampled_seq_loss.projection.logits import check_logit_options
 from sampled_seq_loss.projection.table import check_vocab_size
 from sampled_seq_loss.sampling.bias import UnigramBias
 from sampled_seq_loss.sampling.counting import count_in
-from sampled_seq_loss.sampling.drawing import check_sampling
 from sampled_seq_loss.sampling.frequencies import Floats, require_classes
-from sampled_seq_loss.sampling.guided import GuidedSampler, refuse_computed_rows
+from sampled_seq_loss.sampling.guided import refuse_computed_rows
 from sampled_seq_loss.sampling.in_batch import InBatchSampler
 from sampled_seq_loss.sampling.request import Sampler
 from sampled_seq_loss.sampling.samplers import UnigramSampler
 
 InitializerLike: TypeAlias = str | keras.initializers.Initializer | Callable[..., tf.Tensor]
 
-# The layer's attributes that are arguments of `sampled_softmax_loss`.
-_LOSS_OPTIONS = (
-    "num_sampled",
-    "sampler",
-    "negatives",
-    "objective",
-    "ignore_class",
-    "max_tokens",
-    "label_smoothing",
-    "similarity",
-    "temperature",
-    "exclude",
-    "soft_cap",
-    "remove_accidental_hits",
-    "z_loss",
-)
-_TRAINING_ONLY = ("label_smoothing", "z_loss")
 _RULES = ("embeddings_regularizer", "bias_regularizer", "embeddings_constraint", "bias_constraint")
 # A config has these only if they are set, since the constructor of a subclass need not take them.
 _OPTIONAL = dict.fromkeys(("soft_cap", "remove_accidental_hits", "tower", *_RULES)) | {"z_loss": 0}
@@ -77,6 +57,20 @@ _OPTIONAL = dict.fromkeys(("soft_cap", "remove_accidental_hits", "tower", *_RULE
 _OBJECTS = ("sampler", "tie_to", "tower", "embeddings_initializer", "bias_initializer")
 # Finite, since `tf.math.in_top_k` counts every row that has an infinity as a miss.
 EXCLUDED_LOGIT = -1e30
+
+
+class _Option:
+    """An attribute of the head that is a field of its `LossOptions`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, head: "SampledSoftmax | None", owner: type) -> Any:  # noqa: ANN401
+        return self if head is None else getattr(head._options, self._name)
+
+    def __set__(self, head: "SampledSoftmax", value: object) -> None:
+        changes: Config = {self._name: value}
+        head._options = dataclasses.replace(head._options, **changes)
 
 
 @serializable
@@ -97,6 +91,8 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         tie_to: A `keras.layers.Embedding` whose table the layer uses, in place of its own. The
             embedding stays the owner: the table is among its variables, not the layer's. With
             a `ReversibleEmbedding`, the layer takes its cap, and its reverse table if it has one.
+        raw_tie: Whether to score with the table of a `tie_to` whose own `call` adds more than a
+            common factor or a position to its rows, or makes other logits. Otherwise it is refused.
         tower: A Keras layer from `[n]` ids to `[n, H]` vectors, which computes the table's rows.
             A training step calls it on few ids, as with a `ComputedTable`. The body may call the
             same layer on its inputs. It goes with neither `tie_to` nor a `GuidedSampler`.
@@ -140,6 +136,11 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         10.597
     """
 
+    similarity, temperature, soft_cap, exclude = _Option(), _Option(), _Option(), _Option()
+    num_sampled, sampler, negatives, objective = _Option(), _Option(), _Option(), _Option()
+    remove_accidental_hits, ignore_class, max_tokens = _Option(), _Option(), _Option()
+    label_smoothing, z_loss = _Option(), _Option()
+
     def __init__(
         self,
         vocab_size: int,
@@ -147,6 +148,7 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         *,
         sampler: Sampler | None = None,
         tie_to: keras.layers.Embedding | None = None,
+        raw_tie: bool = False,
         tower: keras.Layer | None = None,
         use_bias: bool = True,
         negatives: Negatives = "batch",
@@ -173,39 +175,43 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         # The losses choose their own types, and casting the table would copy all of it.
         super().__init__(**{"autocast": False} | kwargs)
         check_vocab_size(vocab_size)
-        check_sampling(num_sampled, negatives, sampler)
-        scoring = Scoring(objective, label_smoothing, "fused", remove_accidental_hits, z_loss)
-        scoring.check_sampler(sampler)
-        check_ignore_class(ignore_class)
-        check_max_tokens(max_tokens)
-        tying.check_tie(tie_to, vocab_size)
-        if (counts := _counts_of(sampler)) is not None:
-            require_classes(counts, vocab_size)
         if not is_number(temperature):
             raise TypeError(
                 "`temperature` must be a number; pass a learned one to `loss`. "
                 f"Received: {temperature!r}."
             )
-        soft_cap = tying.cap_of(tie_to) if soft_cap is None else soft_cap
-        check_logit_options(similarity, temperature, soft_cap)
+        tying.check_tie(tie_to, vocab_size)
+        self._options = LossOptions(
+            similarity=similarity,
+            temperature=temperature,
+            soft_cap=tying.cap_of(tie_to) if soft_cap is None else soft_cap,
+            exclude=_read_exclude(exclude, vocab_size),
+            num_sampled=int(num_sampled) if is_integer(num_sampled) else num_sampled,
+            sampler=sampler,
+            negatives=negatives,
+            objective=objective,
+            remove_accidental_hits=remove_accidental_hits,
+            ignore_class=ignore_class,
+            max_tokens=max_tokens,
+            label_smoothing=label_smoothing,
+            z_loss=z_loss,
+        )
+        self.sampler = sampler  # So that Keras tracks the weights of one that learns.
+        if (counts := _counts_of(sampler)) is not None:
+            require_classes(counts, vocab_size)
         if seed is not None and not (is_integer(seed) and -(2**63) <= seed < 2**63):
             raise ValueError(f"`seed` must be None or an int of 64 bits. Received: {seed!r}.")
-        self.vocab_size = int(vocab_size)
-        self.num_sampled = None if num_sampled is None else int(num_sampled)
+        require_bool("raw_tie", raw_tie)
+        self.vocab_size, self.use_bias, self.seed = int(vocab_size), use_bias, seed
         self._adapted: UnigramSampler | None = None
-        self.sampler, self.negatives, self.seed = sampler, negatives, seed
-        self.use_bias, self.ignore_class, self.max_tokens = use_bias, ignore_class, max_tokens
-        self.objective, self.similarity, self.temperature = objective, similarity, temperature
-        self.label_smoothing, self.exclude = label_smoothing, _read_exclude(exclude, vocab_size)
-        self.z_loss = z_loss
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
         self.bias_initializer = keras.initializers.get(bias_initializer)
-        self.soft_cap, self.remove_accidental_hits = soft_cap, remove_accidental_hits
         self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
         self.bias_regularizer = keras.regularizers.get(bias_regularizer)
         self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
         self.bias_constraint = keras.constraints.get(bias_constraint)
-        self.tower, self._tower = tower, _read_tower(tower, tie_to, sampler, self.vocab_size)
+        self.tower, self._tower = tower, _read_tower(tower, tie_to, self._options, self.vocab_size)
+        self._kept_table, self._raw_tie = self._tower or KeptTable(), raw_tie
         if (tie_to is not None or tower is not None) and (
             embeddings_regularizer or embeddings_constraint
         ):
@@ -257,7 +263,8 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
             return
         if not self.tie_to.built:
             self.tie_to.build((None,))
-        tying.warn_of_other_logits(self.tie_to, self._logits_of_tie)
+        if not self._raw_tie:
+            tying.require_like_table(self.tie_to, lambda x: self._plain_logits(x, self.soft_cap))
 
     def _build_bias(self) -> None:
         self.bias = None
@@ -337,11 +344,7 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
             return self._tower.rows()
         if self.tie_to is None:
             return self._table
-        return (
-            tying.reverse_table(self.tie_to)
-            if self._reads_reverse_table
-            else self.tie_to.embeddings
-        )
+        return tying.table_of(self.tie_to, self._reads_reverse_table)
 
     def __dir__(self) -> list[str]:
         """Keras reads each listed attribute to save a layer, which would run the tower."""
@@ -363,10 +366,9 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         options = self.similarity, self.temperature, self.soft_cap
         return self._logits(hidden, OutputLayer(self.embeddings, self.bias, *options), self.exclude)
 
-    def _logits_of_tie(self, hidden: tf.Tensor) -> tf.Tensor:
+    def _plain_logits(self, hidden: tf.Tensor, cap: float | None) -> tf.Tensor:
         """Without the options that the caller added on purpose."""
-        plain = OutputLayer(self.embeddings, None, "dot", 1.0, self.soft_cap)
-        return self._logits(hidden, plain, None)
+        return self._logits(hidden, OutputLayer(self.embeddings, None, "dot", 1.0, cap), None)
 
     def _logits(
         self, hidden: tf.Tensor, layer: OutputLayer, exclude: Sequence[int] | None
@@ -417,21 +419,16 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         """
         self._build_for(hidden)
         training = read_training(False if training is None else training)
-        settings = {name: getattr(self, name) for name in _LOSS_OPTIONS}
-        for name in _TRAINING_ONLY:
-            if settings[name] and not isinstance(training, bool):
-                raise ValueError(
-                    f"With `{name}`, which applies in training only, `training` must be a bool. "
-                    "Received: a tensor."
-                )
-        if training is False:
-            settings |= dict.fromkeys(_TRAINING_ONLY, 0.0) | {"max_tokens": None}
-        elif self.activity_regularizer is not None:
-            warnings.warn(
-                "The head's `activity_regularizer` has no effect on its loss, which never makes "
-                "all logits. Put it on the last layer of the body.",
-                stacklevel=2,
+        if not isinstance(training, bool) and (self.label_smoothing or self.z_loss):
+            raise ValueError(
+                f"With `{'label_smoothing' if self.label_smoothing else 'z_loss'}`, which applies "
+                "in training only, `training` must be a bool. Received: a tensor."
             )
+        if training is not False:
+            self._refuse_activity_regularizer()
+        settings = (
+            self._options.in_evaluation() if training is False else self._options
+        ).keywords()
         if self.sampler is None and options.get("sampled_values") is None:
             settings["sampler"] = self._adapted
         table = self._embeddings(training)
@@ -441,6 +438,14 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         return sampled_softmax_loss(
             labels, hidden, table, self.bias, training=training, **settings | options
         )
+
+    def _refuse_activity_regularizer(self) -> None:
+        if self.activity_regularizer is not None:
+            raise ValueError(
+                "The head's `activity_regularizer` must be None, since its loss never makes all "
+                f"logits. Received: {self.activity_regularizer!r}. To keep the logits small, pass "
+                "`z_loss`, or put the regulariser on the last layer of the body."
+            )
 
     @classmethod
     def from_dense(cls, dense: keras.layers.Dense, **kwargs: Any) -> "SampledSoftmax":
@@ -466,7 +471,7 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         return dense_layers.to_dense(self)
 
     def get_config(self) -> Config:
-        names = (*_LOSS_OPTIONS, "vocab_size", "use_bias", "seed", *_OBJECTS, *_RULES)
+        names = (*LossOptions.names(), "vocab_size", "use_bias", "seed", *_OBJECTS, *_RULES)
         config = {name: getattr(self, name) for name in names}
         for name, unset in _OPTIONAL.items():
             if config[name] == unset:
@@ -496,14 +501,14 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         adapted = config.pop("adapted", None)
         layer = cls(**config)
         layer._adapted = None if adapted is None else restore(adapted)
-        layer._frozen = tuple(frozen)
-        # What was saved holds, even where a new head would follow its tie: those of 0.1.0 did not.
+        layer._frozen, layer._raw_tie = tuple(frozen), True
+        # What was saved holds, even where a new head would follow its tie, or refuse it.
         layer.soft_cap, layer._reads_reverse_table = config.get("soft_cap"), reverse_table
         return layer
 
 
 def _read_tower(
-    layer: keras.Layer | None, tie_to: keras.Layer | None, sampler: Sampler | None, vocab_size: int
+    layer: keras.Layer | None, tie_to: keras.Layer | None, options: LossOptions, vocab_size: int
 ) -> Tower | None:
     if layer is None:
         return None
@@ -516,7 +521,7 @@ def _read_tower(
         raise ValueError(
             "With `tower`, which makes the table, `tie_to` must be None. Received: both."
         )
-    if isinstance(sampler, GuidedSampler):
+    if options.sampling.is_guided:
         refuse_computed_rows("`tower`")
     return Tower(layer, vocab_size)
 

@@ -1,23 +1,21 @@
 """A head's item tower, and the table of all its rows that evaluation and serving keep."""
 
-import contextlib
-from collections.abc import Iterator
-
 import keras
 import tensorflow as tf
 
 from sampled_seq_loss.base.types import Flag
+from sampled_seq_loss.layers.kept_table import KeptTable
 from sampled_seq_loss.projection.computed import ComputedTable, constant_rows
 
 
-class Tower:
-    """To Keras this is a plain object, so the kept table is neither a weight nor saved."""
+class Tower(KeptTable):
+    """A layer from ids to rows. A pass that only reads runs it once, over all ids."""
 
     def __init__(self, layer: keras.Layer, vocab_size: int) -> None:
+        super().__init__()
         self._layer, self._vocab_size = layer, vocab_size
         self._kept: tf.Variable | None = None
         self._shape: tuple[int, ...] = ()
-        self._is_keeping = self._is_filled = self._is_read = False
 
     def build(self, width: int) -> None:
         """Makes the layer's variables, and requires it to give rows of this width."""
@@ -34,7 +32,7 @@ class Tower:
         """What the functions take as `embeddings`."""
         if not isinstance(training, bool):
             raise ValueError("With `tower`, `training` must be a bool. Received: a tensor.")
-        if self._is_read and not training:
+        if self.is_read and not training:
             return tf.ensure_shape(self._kept, self._shape)
         return self._computed(training)
 
@@ -42,30 +40,6 @@ class Tower:
         """All `[V, H]` of them."""
         table = self.table()
         return table.rows() if isinstance(table, ComputedTable) else table
-
-    @contextlib.contextmanager
-    def keeping(self) -> Iterator[None]:
-        """Promises that no weight changes from the first `reading` inside to the end."""
-        was_keeping, self._is_keeping = self._is_keeping, True
-        try:
-            yield
-        finally:
-            self._is_keeping = was_keeping
-            if self._kept is not None and not was_keeping:
-                self._is_filled = False
-                self._kept.assign(self._kept[:0])  # Training needs the memory.
-
-    @contextlib.contextmanager
-    def reading(self, strategy: tf.distribute.Strategy) -> Iterator[None]:
-        """What runs or is traced inside reads the kept table, in place of calling the layer."""
-        with self.keeping():
-            if not self._is_filled:
-                self._fill(strategy)
-            was_read, self._is_read = self._is_read, True
-            try:
-                yield
-            finally:
-                self._is_read = was_read
 
     def _computed(self, training: bool) -> ComputedTable:
         return ComputedTable(lambda ids: self._layer(ids, training=training), self._vocab_size)
@@ -76,4 +50,7 @@ class Tower:
             with strategy.scope():
                 self._kept = tf.Variable(rows[:0], False, shape=[None, self._shape[1]])
         self._kept.assign(rows)
-        self._is_filled = True
+
+    def _empty(self) -> None:
+        if self._kept is not None:
+            self._kept.assign(self._kept[:0])  # Training needs the memory.

@@ -1,6 +1,5 @@
 """What carries over between a `Dense` layer and a head, whose table is the kernel's transpose."""
 
-import warnings
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -76,12 +75,12 @@ def _dense_options(head: keras.Layer) -> Config:
     changed = {"kernel": head.temperature != 1, "bias": head.temperature != 1 or head.exclude}
     lost = [x for x, rule in options.items() if rule is not None and changed.get(x.split("_")[0])]
     if lost:
-        warnings.warn(
-            "`to_dense` folds `temperature` and `exclude` into the weights, where the head's rules "
-            f"would act on other numbers. So the layer has no {' and no '.join(lost)}.",
-            stacklevel=4,
+        raise ValueError(
+            "`to_dense` folds `temperature` and `exclude` into the weights, so the head must have "
+            f"no rule for those. Received: what would be a {' and a '.join(lost)}. To keep the "
+            "logits alone, call the model's `to_model`."
         )
-    return options | dict.fromkeys(lost)
+    return options
 
 
 def _shared_options(layer: keras.Layer) -> Config:

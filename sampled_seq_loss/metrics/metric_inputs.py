@@ -1,6 +1,7 @@
 """What a metric gets for a chunk of real tokens, and the update that it makes from that."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
@@ -11,6 +12,7 @@ import tensorflow as tf
 from sampled_seq_loss.base.private_apis import function_of
 from sampled_seq_loss.base.runtime import current_runtime
 from sampled_seq_loss.base.types import Flag
+from sampled_seq_loss.search.standing import standing_in_logits
 
 # Keras's name for what follows a model's logits.
 Ending: TypeAlias = Literal["linear", "softmax", "log_softmax"]
@@ -36,7 +38,9 @@ class MetricInputs:
     ) -> None:
         """Adds `[n]` labels with their `[n, V]` logits and `[n]` weights."""
         try:
-            if type(metric) is keras.metrics.MeanMetricWrapper:
+            if k := _k_of(metric):
+                keras.metrics.Mean.update_state(metric, _in_top_k(labels, logits, k), shares)
+            elif type(metric) is keras.metrics.MeanMetricWrapper:
                 self._update_mean(metric, labels, logits, shares)
             else:
                 labels, logits, shares = map(self._shaped, (labels, logits, shares))
@@ -99,6 +103,24 @@ class MetricInputs:
         shares = tf.where(is_masked, tf.zeros_like(shares), shares)
         values = tf.where(tf.not_equal(shares, 0), values, tf.zeros([], values.dtype))
         keras.metrics.Mean.update_state(metric, values, sample_weight=shares)
+
+
+def _k_of(metric: keras.Metric) -> int | None:
+    """The k of Keras's sparse top-k accuracy, as a class or as a function."""
+    if type(metric) is keras.metrics.SparseTopKCategoricalAccuracy:
+        return metric.k
+    if type(metric) is not keras.metrics.MeanMetricWrapper:
+        return None
+    function = function_of(metric)
+    if function.func is not keras.metrics.sparse_top_k_categorical_accuracy:
+        return None
+    return inspect.signature(function).parameters["k"].default
+
+
+def _in_top_k(labels: tf.Tensor, logits: tf.Tensor, k: int) -> tf.Tensor:
+    """The chance of it, if tied classes are in a random order. Keras counts each tie as a hit."""
+    standing = standing_in_logits(logits, labels)
+    return tf.clip_by_value((k - standing.ahead) / standing.tied, 0, 1)
 
 
 def _for_each_token(

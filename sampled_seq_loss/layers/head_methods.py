@@ -3,17 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
+from sampled_seq_loss.base.checks import as_tensor, is_number
 from sampled_seq_loss.base.tracing import without_autograph
 from sampled_seq_loss.base.types import (
     DenseOrRagged,
     RaggedLike,
-    Similarity,
+    ScalarLike,
     TensorLike,
     Variable,
 )
 from sampled_seq_loss.batch.id_sets import with_shared_ids
 from sampled_seq_loss.losses.full import token_log_probs
+from sampled_seq_loss.losses.options import LogitOptions, LossOptions
 from sampled_seq_loss.projection.computed import Embeddings
+from sampled_seq_loss.projection.logits import check_logit_options
 from sampled_seq_loss.search.decoding import Decoded, decode
 from sampled_seq_loss.search.ranks import label_ranks
 from sampled_seq_loss.search.stepping import State, Step
@@ -25,11 +28,7 @@ class HeadMethods:
 
     built: bool
     bias: Variable  # Or None.
-    similarity: Similarity
-    temperature: float
-    soft_cap: float | None
-    exclude: tuple[int, ...] | None
-    ignore_class: int | None
+    _options: LossOptions
     _embeddings: Callable[..., Embeddings]
     _build_for: Callable[..., None]
 
@@ -68,7 +67,7 @@ class HeadMethods:
             **options: Any other keyword of `label_ranks`, such as `weights`.
         """
         self._build_for(hidden)
-        own = self._search_arguments(exclude, ignore_class=self.ignore_class)
+        own = self._search_arguments(exclude, ignore_class=self._options.ignore_class)
         return label_ranks(labels, hidden, **own | options)
 
     @without_autograph
@@ -88,7 +87,7 @@ class HeadMethods:
             **options: Any other keyword of `token_log_probs`, such as `weights`.
         """
         self._build_for(hidden)
-        own = self._search_arguments(exclude, ignore_class=self.ignore_class)
+        own = self._search_arguments(exclude, ignore_class=self._options.ignore_class)
         return token_log_probs(labels, hidden, **own | options)
 
     @without_autograph
@@ -109,18 +108,28 @@ class HeadMethods:
             state: The first state: any nested structure of tensors and None.
             exclude: `[K]` or `[B, K]` ids never to pick, beside the layer's own. -1 is filling.
             **options: `max_length`, and any other keyword of `decode`, such as `end_id` and
-                `beam_width`. A `temperature` takes the place of the layer's.
+                `beam_width`. A `temperature` divides the logits that the layer gives.
         """
         if not self.built:
             raise ValueError("`decode` needs a built layer. Received: one that was never called.")
-        return decode(step, start_ids, state, **self._search_arguments(exclude) | options)
+        arguments = self._search_arguments(exclude) | options
+        if "temperature" in options:
+            arguments |= _divided(self._options, options["temperature"], arguments["soft_cap"])
+        return decode(step, start_ids, state, **arguments)
 
     def _search_arguments(self, exclude: RaggedLike | None, **further: object) -> dict[str, Any]:
-        return further | {
-            "embeddings": self._embeddings(),
-            "bias": self.bias,
-            "similarity": self.similarity,
-            "temperature": self.temperature,
-            "soft_cap": self.soft_cap,
-            "exclude": with_shared_ids("exclude", exclude, self.exclude or ()),
-        }
+        own = self._options.keywords(LogitOptions) | further
+        own["exclude"] = with_shared_ids("exclude", exclude, self._options.exclude or ())
+        return own | {"embeddings": self._embeddings(), "bias": self.bias}
+
+
+def _divided(own: LossOptions, divisor: ScalarLike, cap: float | None) -> dict[str, object]:
+    """The options whose logits are those of `own` over `divisor`."""
+    check_logit_options(own.similarity, divisor, cap)
+    if is_number(divisor):
+        return {"temperature": own.temperature * divisor, "soft_cap": cap and cap / divisor}
+    if cap is not None:
+        raise TypeError(
+            f"With a `soft_cap`, `temperature` must be a number. Received: {divisor!r}."
+        )
+    return {"temperature": own.temperature * as_tensor("temperature", divisor)}
