@@ -28,7 +28,10 @@ def batch_by_tokens(
     A tensor whose first axis has an unknown size is a sequence, and an example is as long as its
     longest sequence. All sequences of a batch are padded on the right to one length. Up to 3,072
     steps there are 24 such lengths. Every example comes once, so the last batch of each length may
-    have fewer rows. Shuffle the examples first.
+    have fewer rows. Those batches come at the end. Shuffle the examples first.
+
+    If no size is unknown, the longest tensor gives the length and none is padded. The number of
+    batches is not known in advance, so Keras shows it only from the second epoch on.
 
     Args:
         dataset: Unbatched examples, each a tensor or any nested structure of them.

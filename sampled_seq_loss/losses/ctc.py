@@ -54,11 +54,15 @@ def ctc_loss(
         logits: `[B, T, C]`, dense or ragged, with C counting the blank. A Keras mask on them marks
             padding.
         label_lengths: `[B]` or `[B, 1]`, integers or whole floats. Later labels are padding.
+            A row may have none.
         logit_lengths: The same for the frames.
         blank: The id of the blank. A negative one counts from the end.
-        from_logits: False if `logits` holds probabilities, which may be exactly zero.
+        from_logits: False if `logits` holds probabilities, which may be exactly zero. Each frame
+            must sum to 1 within 0.02, and is divided by its sum. A zero gets no gradient, and in
+            float16 the others' may overflow.
         infeasible: For a row with no alignment, `"raise"` an error, or give it a loss and a
-            gradient of `"zero"`.
+            gradient of `"zero"`. It still counts in a mean. A logit over 708 below its frame's
+            largest counts as minus infinity, and if that leaves no alignment it is always an error.
         reduction: The sum over B (`"mean_over_sequences"`) or over the number of labels
             (`"mean"`); or `"sum"`; or `"per_sequence"` or `"none"` for `[B]` losses.
         ignore_class: A label that marks padding at the end of a row. It may be the blank.

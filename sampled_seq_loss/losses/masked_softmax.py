@@ -51,7 +51,7 @@ def masked_softmax(
             `[K]` for all rows, or with leading axes that are the first of the logits' other axes.
 
     Returns:
-        Probabilities with the shape and type of `logits`.
+        Probabilities with the shape, type and Keras mask of `logits`. Sums run in at least float32.
 
     Examples:
         >>> masked_softmax([[2.0, 2.0, float("nan")], [1, 2, 3]], [[1, 1, 0], [0, 0, 0]]).numpy()
@@ -83,7 +83,8 @@ def masked_log_softmax(
             `[K]` for all rows, or with leading axes that are the first of the logits' other axes.
 
     Returns:
-        Log-probabilities with the shape and type of `logits`.
+        Log-probabilities with the shape, type and Keras mask of `logits`. Sums run in at least
+        float32.
 
     Examples:
         >>> log_probs = masked_log_softmax([[1.0, 5.0, 1.0]], indices=[0, 2])
@@ -110,7 +111,7 @@ def masked_cross_entropy(
     """The cross-entropy of each label under the softmax of the allowed entries.
 
     A label that is not allowed is an error, except in a row with no allowed entry, which is
-    padding.
+    padding. Under XLA its token's loss is NaN instead.
 
     Args:
         labels: Ids in the shape of `logits` without `axis`. If that leaves more than two axes,

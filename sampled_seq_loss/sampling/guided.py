@@ -21,7 +21,8 @@ class GuidedSampler:
     and a pretrained model. A step costs under half of the full softmax's, and grows with V.
 
     All tokens share one draw, and the objective is the softmax. So it does not go with
-    `negatives`, `likely`, `objective="nce"` or `remove_accidental_hits=False`.
+    `negatives`, `likely`, `objective="nce"` or `remove_accidental_hits=False`. Nor does it take a
+    computed table or `implementation="tf.nn"`.
 
     Examples:
         >>> from sampled_seq_loss import sampled_softmax_loss

@@ -28,6 +28,9 @@ class LearnedUnigramSampler(keras.layers.Layer):
     It starts uniform. Make it once, outside the step and inside any strategy's scope. Its state
     is non-trainable weights, which a `SampledSoftmax` or a `tf.train.Checkpoint` saves.
 
+    It ranks the classes anew whenever the number of labels so far has grown by a tenth. The state
+    takes 32 bytes a class. Each replica counts its own labels, and the first one's are saved.
+
     Args:
         vocab_size: V, the number of classes.
         power: From 0 to 1. A class is drawn in proportion to `count ** power`, so a lower value

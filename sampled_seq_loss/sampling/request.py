@@ -24,7 +24,7 @@ class SampleRequest:
         vocab_size: V, the number of classes.
         labels: `[N]` int32, the packed tokens' labels.
         seed: `[2]` int64, for `tf.random.stateless_*`.
-        num_groups: G, the number of independent draws.
+        num_groups: G, the number of independent draws. It may be a scalar tensor.
         groups: `[N]` int32, the draw that each token uses.
         streams: None, or under XLA `[G]` int32: each group's number if those of nothing but
             padding are not counted. Indexing random numbers by it keeps padding out of a draw.
@@ -32,7 +32,7 @@ class SampleRequest:
         real: `[N]` bool. All are true, except under XLA, where padding stays among the tokens.
         embeddings: The table, as given to the loss.
         bias: The bias, as given to the loss.
-        training: If false, a sampler should learn nothing from the call.
+        training: If false, a sampler must learn nothing from the call. It may be a scalar tensor.
 
     Examples:
         >>> from sampled_seq_loss import UniformSampler

@@ -47,7 +47,8 @@ class Decoded(NamedTuple):
     Attributes:
         ids: `[B, T]`, each row's best sequence, filled up with -1.
         lengths: `[B]`, its number of ids, counting the end id.
-        scores: `[B]`, its log-probability after the length penalty, without a gradient.
+        scores: `[B]`, its log-probability after the length penalty, without a gradient. A row
+            that never had an id to pick scores 0.
         beam_ids: `[B, W, T]`, all hypotheses, best first.
         beam_lengths: `[B, W]`, their lengths.
         beam_scores: `[B, W]`, their scores.
@@ -102,7 +103,8 @@ def decode(
     Each step's probabilities are the softmax of `(similarity + bias) / temperature` over the ids
     that are allowed at that step. A sequence stops at an end id, at `max_length`, or when no id is
     left. A beam search keeps W live hypotheses beside the best W that have stopped, and goes on
-    until no live one could displace any of those.
+    until no live one could displace any of those. At `max_length` the live ones compete with
+    them by score.
 
     Args:
         step: `step(ids, state)` returns `(hidden, state)`, for `[N]` int32 ids and with `[N, H]`
@@ -126,14 +128,16 @@ def decode(
         length_penalty: A score is the log-probability over `((5 + length) / 6) ** length_penalty`.
             It is a number or a scalar tensor.
         sample: Draw each id, in place of taking the best.
-        top_k: With `sample`, draw among this many of the best.
+        top_k: With `sample`, draw among this many of the best. It does not change the scores.
         seed: With `sample`, None or an int gives new draws at every call. A
             `keras.random.SeedGenerator` makes them reproducible under XLA too, and a `[2]` integer
             tensor makes the call a pure function.
         exclude: Ids never to pick: `[K]` for the batch or `[B, K]` for each row, ragged or filled
             up with -1.
         shortlist: `[K]`, `[B, K]` or `[B, J, K]` ids to choose from, ragged or filled up with -1.
+            Repeats count once.
         num_frequent: The ids below this are on every shortlist, at less cost than listing them.
+            Without a `shortlist`, they are the only choices.
         similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
         temperature: A positive number or scalar tensor that divides the logits.
         soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.

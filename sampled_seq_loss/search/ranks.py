@@ -45,6 +45,8 @@ def label_ranks(
     """Each label's exact rank among the classes that are not excluded, computed in blocks.
 
     The best class has rank 1. Of logits that are equal up to rounding the lower id comes first.
+    In float32, "up to rounding" means within a millionth of the summed sizes of a logit's terms,
+    and ranks above 2**24 are themselves rounded.
 
     Args:
         labels: `[B, T]` ids, dense or ragged; `[B]` for each row's last real step; or `[N]` with

@@ -51,7 +51,7 @@ def top_k(
     """The `k` classes with the highest logits for each hidden state, exactly.
 
     A logit is `(similarity(hidden, embeddings[c]) + bias[c]) / temperature`. The classes are
-    visited in blocks, so the `[N, V]` logits never exist.
+    visited in blocks, so the `[N, V]` logits never exist. A row's lists hold for all its steps.
 
     Args:
         hidden: `[B, H]`, or `[B, T, H]`, dense or ragged.
@@ -63,6 +63,7 @@ def top_k(
             up with -1.
         shortlist: `[K]`, `[B, K]` or `[B, J, K]` ids to choose from, ragged or filled up with -1.
         num_frequent: The ids below this are on every shortlist, at less cost than listing them.
+            Without a `shortlist`, they are the only choices.
         similarity: `"dot"` for the dot product of a state and a row, or `"cosine"`.
         temperature: A positive number or scalar tensor that divides the logits.
         soft_cap: If set, each logit then becomes `soft_cap * tanh(logit / soft_cap)`.
@@ -70,7 +71,8 @@ def top_k(
     Returns:
         `(values, indices)`, each `[B, k]` or `[B, T, k]`, best first and without a gradient. Of
         equal values the lower id comes first. Where the classes run out, they are minus infinity
-        and -1. If any logit of a query is NaN, all are NaN and -1.
+        and -1. If any logit of a query is NaN, all are NaN and -1. A class that only its row
+        excludes does not count for that, but one that the whole batch excludes does.
 
     Examples:
         >>> table = [[0.1], [0.7], [0.4], [0.9]]
