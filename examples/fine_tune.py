@@ -19,20 +19,37 @@ from tuning import corpus, training
 from tuning.training import LOSSES, Job, Result
 
 TRAIN = flags.DEFINE_string("train", None, "The training file: UTF-8, gzipped if it ends in .gz.")
-VALID = flags.DEFINE_string("valid", None, "The validation file. By default, the end of --train.")
+VALID = flags.DEFINE_string(
+    "valid", None, "The validation file. By default, the last 2% of --train."
+)
 MODEL = flags.DEFINE_string(
     "model", "hf://distilbert/distilgpt2", "A folder, or a KerasHub preset."
 )
-CHOSEN = flags.DEFINE_list("losses", list(LOSSES), f"Some of {', '.join(LOSSES)}.")
+CHOSEN = flags.DEFINE_list(
+    "losses",
+    list(LOSSES),
+    f"Some of {', '.join(LOSSES)}. dense is the model's own loss with Keras's Adam. The others are "
+    "ours with RowAdam, and static draws by the text's counts.",
+)
 STEPS = flags.DEFINE_integer("steps", 100, "Steps with each loss.", lower_bound=1)
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 8, "Windows in a step.", 1, 4096)
 WINDOW = flags.DEFINE_integer("window", 128, "Tokens in a window.", 1, 131_072)
 VALID_TOKENS = flags.DEFINE_integer("valid_tokens", 16_384, "The most to score.", lower_bound=1)
 NUM_SAMPLED = flags.DEFINE_integer("num_sampled", 4096, "Negatives in a step.", lower_bound=1)
-LEARNING_RATE = flags.DEFINE_float("learning_rate", 5e-5, "The rate after the warm-up.", 0, 1)
+LEARNING_RATE = flags.DEFINE_float(
+    "learning_rate",
+    5e-5,
+    "The rate after a tenth of the steps. It then falls along a cosine.",
+    0,
+    1,
+)
 SEED = flags.DEFINE_integer("seed", 0, "Seeds batches, dropout and negatives.", 0, 2**31 - 1)
-FREEZE_TABLE = flags.DEFINE_bool("freeze_table", False, "Leave the token embedding as it is.")
-SAVE = flags.DEFINE_string("save", None, "A new folder for the model that the last loss trains.")
+FREEZE_TABLE = flags.DEFINE_bool(
+    "freeze_table", False, "Leave the token embedding, and so the output table, as it is."
+)
+SAVE = flags.DEFINE_string(
+    "save", None, "A new or empty folder for the last loss's model, as a KerasHub preset."
+)
 
 flags.register_validator(CHOSEN, lambda x: x and set(x) <= set(LOSSES), f"must be among {LOSSES}")
 flags.register_validator(LEARNING_RATE, lambda x: x >= 0, "must be a number")

@@ -39,18 +39,38 @@ HISTORY = flags.DEFINE_list("history", None, "Recommend after these items, the o
 HISTORIES = flags.DEFINE_string("histories", None, "Or after each user's, in a file like --train.")
 K = flags.DEFINE_integer("k", 10, "The length of a list, for the metrics too.", 1, 10_000)
 REPEATS = flags.DEFINE_bool(
-    "repeats", None, "Recommend items of the history too. By default, if users repeat often."
+    "repeats",
+    None,
+    "Recommend items of the history too, in validation and from the saved model. By default, if "
+    "over a tenth of the training events are repeats.",
 )
 SAMPLER = flags.DEFINE_enum(
-    "sampler", "unigram", get_args(fitting.SamplerName), "full is the exact loss."
+    "sampler",
+    "unigram",
+    get_args(fitting.SamplerName),
+    "full is the exact loss. guided takes no attributes.",
 )
 NUM_SAMPLED = flags.DEFINE_integer("num_sampled", 4096, "Negatives in a step.", lower_bound=1)
 HIDDEN_SIZE = flags.DEFINE_integer("hidden_size", 64, "The model's width.", 2, 8192)
 BLOCKS = flags.DEFINE_integer("blocks", 2, "Its depth.", 0, 48)
 WINDOW = flags.DEFINE_integer("window", 50, "The latest items that it reads.", 1, 8192)
-DROPOUT = flags.DEFINE_float("dropout", None, "By default 0.2, or 0.5 if events are few.", 0, 0.99)
-LEARNING_RATE = flags.DEFINE_float("learning_rate", 2e-3, "It falls to 0 over the epochs.", 0, 1)
-MAX_TOKENS = flags.DEFINE_integer("max_tokens", 2048, "The most events in a batch.", 1, 2**24)
+DROPOUT = flags.DEFINE_float(
+    "dropout",
+    None,
+    "By default 0.2, or 0.5 below 50 events an item, as SASRec's authors chose.",
+    0,
+    0.99,
+)
+LEARNING_RATE = flags.DEFINE_float(
+    "learning_rate", 2e-3, "It falls to 0 along a cosine over the epochs.", 0, 1
+)
+MAX_TOKENS = flags.DEFINE_integer(
+    "max_tokens",
+    2048,
+    "The most events in a batch. A small file gets fewer, for about 32 steps an epoch.",
+    1,
+    2**24,
+)
 EPOCHS = flags.DEFINE_integer("epochs", 30, "The most passes over the events.", 1, 100_000)
 SEED = flags.DEFINE_integer("seed", 0, "Seeds weights, batches and negatives.", 0, 2**31 - 1)
 

@@ -9,10 +9,18 @@ from recommending import event_tables, sequence_lines
 from recommending.event_tables import Columns
 from text_data.files import Words
 
-USER = flags.DEFINE_string("user_column", None, "Its name, or without a header its number from 1.")
+USER = flags.DEFINE_string(
+    "user_column",
+    None,
+    "Its name in any letter case. Without a header, number all three columns from 1.",
+)
 ITEM = flags.DEFINE_string("item_column", None, "Likewise. Usual names need no flag.")
 TIME = flags.DEFINE_string("time_column", None, "Likewise. If empty, the file's order counts.")
-TIME_FORMAT = flags.DEFINE_string("time_format", None, "For dates, such as %d/%m/%Y.")
+TIME_FORMAT = flags.DEFINE_string(
+    "time_format",
+    None,
+    "Such as %d/%m/%Y. Numbers, ISO dates and dates with only one reading need none.",
+)
 USER_FIRST = flags.DEFINE_bool(
     "user_first", None, "A sequence's line starts with its user. By default, if that counts lines."
 )

@@ -12,18 +12,28 @@ from text_training.checkpoints import Settings
 LossName = Literal["sampled", "guided", "full"]
 
 TRAIN = flags.DEFINE_string("train", None, "The training file: UTF-8, gzipped if it ends in .gz.")
-VALID = flags.DEFINE_string("valid", None, "The validation file. By default, a part of --train.")
+VALID = flags.DEFINE_string(
+    "valid", None, "The validation file. By default, every 50th line of --train, up to about 3,000."
+)
 TOKENIZED = flags.DEFINE_bool("tokenized", False, "Split the text at white space only.")
 LOSS = flags.DEFINE_enum("loss", "sampled", ["sampled", "guided", "full"], "The training loss.")
 NUM_SAMPLED = flags.DEFINE_integer(
     "num_sampled", None, "Negatives in a step. By default the library chooses.", lower_bound=1
 )
-LOG_UNIFORM = flags.DEFINE_bool("log_uniform", False, "Draw them by each word's frequency rank.")
+LOG_UNIFORM = flags.DEFINE_bool(
+    "log_uniform", False, "Draw them by each word's frequency rank, with a LogUniformSampler."
+)
 HIDDEN_SIZE = flags.DEFINE_integer("hidden_size", 256, "The model's width.", 2, 8192)
 BATCH_SIZE = flags.DEFINE_integer(
     "batch_size", 128, "If given, the rows of a batch.", lower_bound=1
 )
-MAX_TOKENS = flags.DEFINE_integer("max_tokens", 1536, "Otherwise, its padded size.", 1, 2**24)
+MAX_TOKENS = flags.DEFINE_integer(
+    "max_tokens",
+    1536,
+    "Otherwise, its padded size. It grows to fit the longest sequence.",
+    1,
+    2**24,
+)
 OPTIMIZER = flags.DEFINE_enum("optimizer", "row_adam", ["row_adam", "adam"], "Ours, or Keras's.")
 LEARNING_RATE = flags.DEFINE_float("learning_rate", 2e-3, "The optimiser's rate.", 0, 1)
 EPOCHS = flags.DEFINE_integer("epochs", 1, "Epochs in all, earlier runs included.", lower_bound=0)

@@ -19,21 +19,48 @@ TEST_TARGET = flags.DEFINE_string("test_target", None, "The translations of --te
 QUOTED = flags.DEFINE_bool("quoted", None, "Whether columns are quoted as a spreadsheet does it.")
 MAX_LENGTH = flags.DEFINE_integer("max_length", 256, "Refuse longer sentences.", lower_bound=1)
 
-VOCABULARY = flags.DEFINE_enum("vocabulary", None, ["subwords", "words"], "By default subwords.")
-VOCAB_SIZE = flags.DEFINE_integer("vocab_size", 32_000, "Subwords to learn.", 8, 1_000_000)
-SENTENCEPIECE = flags.DEFINE_string("sentencepiece", None, "A .model file with the subwords.")
+VOCABULARY = flags.DEFINE_enum(
+    "vocabulary",
+    None,
+    ["subwords", "words"],
+    "By default subwords, or words for the GRU and with --tokenized.",
+)
+VOCAB_SIZE = flags.DEFINE_integer(
+    "vocab_size",
+    32_000,
+    "Subwords to learn from both languages, by BPE. A small corpus gets fewer.",
+    8,
+    1_000_000,
+)
+SENTENCEPIECE = flags.DEFINE_string(
+    "sentencepiece", None, "A .model file with the subwords, in any order."
+)
 
 MODEL = flags.DEFINE_enum("model", None, ["transformer", "gru"], "The GRU if --batch_size is set.")
-LAYERS = flags.DEFINE_integer("layers", 2, "Blocks in the encoder, and in the decoder.", 1, 48)
+LAYERS = flags.DEFINE_integer(
+    "layers", 2, "Blocks in the encoder, and in the decoder. Each has 4 heads.", 1, 48
+)
 DROPOUT = flags.DEFINE_float("dropout", 0.1, "The Transformer's rate of dropout.", 0, 0.9)
-WARMUP_STEPS = flags.DEFINE_integer("warmup_steps", 400, "Steps to --learning_rate.", lower_bound=1)
+WARMUP_STEPS = flags.DEFINE_integer(
+    "warmup_steps",
+    400,
+    "Steps to --learning_rate. It then falls as one over the step's square root.",
+    lower_bound=1,
+)
 LABEL_SMOOTHING = flags.DEFINE_float("label_smoothing", 0.1, "For the Transformer.", 0, 0.9)
 
 INPUT = flags.DEFINE_string("input", None, "Translate this file, or - for standard input.")
 EXPORT = flags.DEFINE_string("export_dir", None, "A folder for a SavedModel that translates ids.")
 SAMPLES = flags.DEFINE_integer("samples", 8, "Translations to show.", 0, 1000)
 BEAM_WIDTH = flags.DEFINE_integer("beam_width", 4, "Hypotheses for each sentence.", 1, 64)
-SHORTLIST = flags.DEFINE_integer("shortlist", 20, "Translations of a word; 0 for all.", 0, 1000)
+SHORTLIST = flags.DEFINE_integer(
+    "shortlist",
+    20,
+    "Translations of a word; 0 for all. The Transformer has a shortlist only if you pass this or "
+    "--frequent.",
+    0,
+    1000,
+)
 FREQUENT = flags.DEFINE_integer("frequent", 1000, "Words on every shortlist.", lower_bound=0)
 
 for _rate in (DROPOUT, LABEL_SMOOTHING):
