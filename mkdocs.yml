@@ -54,18 +54,11 @@ nav:
           - guides/train-your-own-model.md
           - guides/switch-a-training-loop.md
           - guides/train-with-fit.md
-          - guides/replace-legacy-losses.md
-          - guides/prepare-a-batch.md
-          - guides/run-the-examples.md
-          - guides/translate-text.md
-      - Recommend:
           - guides/recommend-next-items.md
-          - guides/run-the-recommender.md
-      - Change the loss:
+          - guides/replace-legacy-losses.md
+          - guides/run-the-examples.md
+      - Tune the training:
           - guides/change-logits-and-targets.md
-          - guides/control-the-draw.md
-          - guides/write-a-sampler.md
-      - Train faster:
           - guides/tune-for-speed.md
           - guides/update-only-sampled-rows.md
           - guides/compile-with-xla.md
@@ -73,13 +66,9 @@ nav:
       - Use the model:
           - guides/evaluate-and-rank.md
           - guides/generate-sequences.md
-          - guides/decode-a-transformer.md
           - guides/save-and-serve.md
-      - Avoid faults:
           - guides/handle-errors.md
           - guides/find-a-nan.md
-          - guides/mask-a-softmax.md
-          - guides/train-with-ctc.md
   - Concepts: concepts.md
   - API reference:
       - reference/index.md

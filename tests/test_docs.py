@@ -34,10 +34,13 @@ def blocks(page, language):
 
 
 def checks(page):
-    """Registers a function that gets the names that the snippets of `page` have defined."""
+    """Registers a function that gets the names that the snippets of `page` have defined.
+
+    The checks of a page run in the order of this file.
+    """
 
     def register(function):
-        CHECKS[page] = function
+        CHECKS.setdefault(page, []).append(function)
         return function
 
     return register
@@ -119,6 +122,21 @@ def check_tutorial(page):
 
 
 @checks("docs/guides/switch-a-training-loop.md")
+def check_padding_and_batches(page):
+    """Comes first, because the next check trains the table further."""
+    log_probs = pick(log_softmax(dense_logits(page.hidden, page.table)), page.labels)
+    losses = np.where(page.labels != 0, -log_probs, 0)
+    assert_close(page.by_shape, losses.sum() / 6)
+    assert_close(page.by_class, losses)
+    assert_close(page.by_length, losses.sum(1))
+    shapes = sorted(
+        (source.shape[:], labels.shape[:])
+        for (source, _), labels in page.for_fit.as_numpy_iterator()
+    )
+    assert shapes == [((1, 12), (1, 11)), ((2, 4), (2, 3))]
+
+
+@checks("docs/guides/switch-a-training-loop.md")
 def check_switch_a_training_loop(page):
     assert_close(page.exact, cross_entropy(page.labels, page.logits))
     trained = dense_logits(page.decoder(page.ids)[:, :-1], page.table, page.bias)
@@ -141,18 +159,6 @@ def check_train_your_own_model(page):
     assert_close(best(page.x), page.model(page.x), 1e-6)
     assert page.resumed.optimizer.iterations == 22 and type(page.resumed_model) is type(page.model)
     assert np.exp(page.fast.head.bias[2] - page.fast.head.bias[17]) == pytest.approx(2, 1e-4)
-
-
-@checks("docs/guides/decode-a-transformer.md")
-def check_decode_a_transformer(page):
-    for result in (page.fast, page.compiled):
-        np.testing.assert_array_equal(result.beam_ids, page.slow.beam_ids)
-        assert_close(result.beam_scores, page.slow.beam_scores)
-    ids = page.slow.ids.numpy()
-    prefixes = tf.constant(np.c_[page.start_ids, np.maximum(ids[:, :-1], 0)])
-    logits = page.model([page.sources, prefixes]).numpy()
-    logits[..., [0, page.START]] = -np.inf
-    assert_close(page.slow.scores, np.sum(pick(log_softmax(logits), ids), 1, where=ids >= 0))
 
 
 @checks("docs/guides/train-with-fit.md")
@@ -185,18 +191,26 @@ def check_replace_legacy_losses(page):
     assert_close([page.sampled, page.sampled_sequence], float(sampled))
 
 
-@checks("docs/guides/prepare-a-batch.md")
-def check_prepare_a_batch(page):
-    log_probs = pick(log_softmax(dense_logits(page.hidden, page.table)), page.labels)
-    losses = np.where(page.labels != 0, -log_probs, 0)
-    assert_close([page.by_class, page.by_length, page.by_shape], losses.sum() / 6)
-    assert_close(page.per_token, losses)
-    assert_close(page.per_row, losses.sum(1))
-    shapes = sorted(
-        (source.shape[:], labels.shape[:])
-        for (source, _), labels in page.for_fit.as_numpy_iterator()
+@checks("docs/guides/replace-legacy-losses.md")
+def check_mask_a_softmax(page):
+    attention = np.zeros([2, 3, 5])
+    attention[0, :, :3] = np.exp(log_softmax(page.scores[0, :, :3]))
+    assert_close(page.attention, attention, 1e-6)
+
+    logits = page.moves.numpy()
+    first, second = log_softmax(logits[0, [0, 4, 8]]), log_softmax(logits[1, [2, 3]])
+    assert_close(page.entropy, [-np.exp(row) @ row for row in (first, second)])
+    assert_close(page.policy_loss, -(first[1] + second[0]) / 2)
+
+
+@checks("docs/guides/replace-legacy-losses.md")
+def check_train_with_ctc(page):
+    labels = tf.ragged.constant([[1, 2, 2, 4], [3, 1]]).to_sparse()
+    expected = tf.nn.ctc_loss(
+        labels, page.frames, None, [20, 12], logits_time_major=False, blank_index=0
     )
-    assert shapes == [((1, 12), (1, 11)), ((2, 4), (2, 3))]
+    assert_close(page.costs, expected)
+    assert_close(page.ctc, np.mean(expected))
 
 
 @checks("docs/guides/tune-for-speed.md")
@@ -219,24 +233,38 @@ def check_tune_for_speed(page):
         assert small < medium < large, field
 
 
-@checks("docs/guides/control-the-draw.md")
+@checks("docs/guides/tune-for-speed.md")
 def check_control_the_draw(page):
-    inputs = page.labels, page.hidden, page.table
-    counts = np.bincount(page.labels.ravel(), minlength=page.V)
-    np.testing.assert_array_equal(page.learner.counts, counts)
-    in_batch, _, _ = draw_of(page.mixed, *inputs)
-    assert ids_in(in_batch) > ids_in(page.labels)
+    labels = page.labels[page.labels != 0]
+    np.testing.assert_array_equal(page.learner.counts, np.bincount(labels, minlength=page.V))
+    in_batch, _, _ = draw_of(page.mixed, *page.inputs, ignore_class=0)
+    assert ids_in(in_batch) > ids_in(labels)
 
-    certain = ids_in(page.labels, page.likely)
+    certain = ids_in(labels, page.likely)
     assert certain < ids_in(page.updated_rows)
     assert len(page.updated_rows) <= len(certain) + 64
 
-    assert page.rows == slice(1, 2) and list(page.classes) == [12, 500, 999]
-    within_part = log_softmax(dense_logits(page.hidden[1], page.table.numpy()[page.classes]))
-    assert_close(page.part_loss, -pick(within_part, [2, 2, 0, 1]).mean())
+    assert page.rows == slice(1, 2) and list(page.classes) == [12, 999]
+    within_part = log_softmax(dense_logits(page.hidden[1, :3], page.table.numpy()[page.classes]))
+    assert_close(page.part_loss, -pick(within_part, [1, 1, 0]).mean())
 
-    assert page.first == page.again
-    assert page.first != seq.sampled_softmax_loss(*inputs, num_sampled=64, seed=[0, 2])
+    again, other = (
+        seq.sampled_softmax_loss(*page.inputs, sampler=page.mixed, seed=seed, **page.options)
+        for seed in ([0, 1], [0, 2])
+    )
+    assert page.seeded == again and page.seeded != other
+
+
+@checks("docs/guides/tune-for-speed.md")
+def check_own_samplers(page):
+    inputs = page.labels, page.hidden.numpy(), page.table.numpy()
+
+    def expected(ids, label_counts, counts):
+        draw = np.array(ids), np.reshape(label_counts, [2, 4]), np.array(counts)
+        return reference.sampled(*inputs, 0.0, np.ones([2, 4]), draw).mean()
+
+    assert_close(page.own, expected(*draw_of(page.with_replacement, *inputs)))
+    assert_close(page.given, expected(*page.values))
 
 
 @checks("docs/guides/change-logits-and-targets.md")
@@ -266,18 +294,6 @@ def check_change_logits_and_targets(page):
     assert_close(page.nce, np.mean(nce))
 
 
-@checks("docs/guides/write-a-sampler.md")
-def check_write_a_sampler(page):
-    inputs = [x.numpy() for x in (page.labels, page.hidden, page.table)]
-
-    def expected(ids, label_counts, counts):
-        draw = np.array(ids), np.reshape(label_counts, [2, 3]), np.array(counts)
-        return reference.sampled(*inputs, 0.0, np.ones([2, 3]), draw).mean()
-
-    assert_close(page.loss, expected(*draw_of(page.with_replacement, *inputs)))
-    assert_close(page.given, expected(*page.values))
-
-
 @checks("docs/guides/update-only-sampled-rows.md")
 def check_update_only_sampled_rows(page):
     assert len(ids_in(page.merged[0].indices)) == len(page.merged[0].indices)
@@ -294,9 +310,9 @@ def check_update_only_sampled_rows(page):
 def check_compile_with_xla(page):
     assert np.isfinite(page.losses).all()
     assert page.optimizer.iterations.numpy() == len(page.losses)
-    too_many_tokens = np.ones([page.ROWS, page.LENGTHS[0]], np.int32)
+    too_many_tokens = np.ones_like(page.batches[0])
     assert np.isnan(page.step(too_many_tokens))
-    assert page.step.experimental_get_tracing_count() == len(page.LENGTHS)
+    assert page.step.experimental_get_tracing_count() == len({x.shape for x in page.batches}) == 2
 
 
 @checks("docs/guides/train-on-several-devices.md")
@@ -398,6 +414,18 @@ def check_generate_sequences(page):
     assert_greedy(page.short, np.array(listed)[:, None])
 
 
+@checks("docs/guides/generate-sequences.md")
+def check_decode_a_transformer(page):
+    for result in (page.fast, page.compiled):
+        np.testing.assert_array_equal(result.beam_ids, page.slow.beam_ids)
+        assert_close(result.beam_scores, page.slow.beam_scores)
+    ids = page.slow.ids.numpy()
+    prefixes = tf.constant(np.c_[page.starts, np.maximum(ids[:, :-1], 0)])
+    logits = page.model([page.sources, prefixes]).numpy()
+    logits[..., [0, page.START]] = -np.inf
+    assert_close(page.slow.scores, np.sum(pick(log_softmax(logits), ids), 1, where=ids >= 0))
+
+
 @checks("docs/guides/save-and-serve.md")
 def check_save_and_serve(page):
     logits, hidden = page.model(page.x), page.model(page.x, logits=False)
@@ -432,28 +460,6 @@ def check_find_a_nan(page):
     np.testing.assert_array_equal(page.table.numpy(), damaged)
 
 
-@checks("docs/guides/mask-a-softmax.md")
-def check_mask_a_softmax(page):
-    attention = np.zeros([2, 3, 5])
-    attention[0, :, :3] = np.exp(log_softmax(page.scores[0, :, :3]))
-    assert_close(page.attention, attention, 1e-6)
-
-    logits = page.logits.numpy()
-    first, second = log_softmax(logits[0, [0, 4, 8]]), log_softmax(logits[1, [2, 3]])
-    assert_close(page.entropy, [-np.exp(row) @ row for row in (first, second)])
-    assert_close(page.loss, -(first[1] + second[0]) / 2)
-
-
-@checks("docs/guides/train-with-ctc.md")
-def check_train_with_ctc(page):
-    labels = tf.ragged.constant([[1, 2, 2, 4], [3, 1]]).to_sparse()
-    expected = tf.nn.ctc_loss(
-        labels, page.logits, None, [20, 12], logits_time_major=False, blank_index=0
-    )
-    assert_close(page.costs, expected)
-    assert_close(page.loss, np.mean(expected))
-
-
 def use_a_small_standard_library(folder, monkeypatch):
     """Gives the tutorial every eighth file, which makes its epoch short."""
     folder.mkdir()
@@ -478,7 +484,9 @@ def test_the_snippets_of_a_page_do_what_it_says(page, tmp_path, monkeypatch, cap
     script = tmp_path / "snippets.py"
     script.write_text("\n".join(blocks(page, "python")), encoding="utf-8")
     names = runpy.run_path(str(script))
-    CHECKS[page](types.SimpleNamespace(**names, printed=capsys.readouterr().out))
+    results = types.SimpleNamespace(**names, printed=capsys.readouterr().out)
+    for check in CHECKS[page]:
+        check(results)
 
 
 def test_every_check_has_snippets():

@@ -61,7 +61,7 @@ def test_translating_needs_no_corpus_and_writes_nothing(trained, tmp_path):
 
 
 def test_the_guides_snippet_translates_with_tensorflow_alone(trained):
-    guide = (EXAMPLES.parent / "docs/guides/translate-text.md").read_text("utf-8")
+    guide = (EXAMPLES.parent / "docs/guides/run-the-examples.md").read_text("utf-8")
     (snippet,) = re.findall(r"^```py\n(.*?)^```", guide, re.M | re.S)
     snippet = snippet.replace('"Where is the station?"', '"two", "", "one four three"')
     command = [sys.executable, "-c", WITHOUT_KERAS + snippet]
