@@ -5,8 +5,9 @@ import json
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from tests.released import RELEASES, models, name_of, programs
+from tests.released import FOLDER, RELEASES, models, name_of, odd_models, programs
 from tests.released.models import X, Y, contents
 from tests.support import assert_all_close
 
@@ -23,8 +24,12 @@ def model_name(path):
 
 
 def assert_arrays(actual, path):
-    with np.load(path) as expected:
-        assert_all_close(actual, list(expected.values()), 1e-5)
+    with np.load(path) as saved:
+        expected = list(saved.values())
+    if name_of(path) == "0.2.0-converted.npz":  # It listed the kernel's copy and fingerprints.
+        np.testing.assert_array_equal(expected[4], expected[2].T)
+        del expected[4:6]
+    assert_all_close(actual, expected, 1e-5)
 
 
 def assert_figures(actual, path):
@@ -63,8 +68,7 @@ def test_every_class_that_a_release_could_save_has_a_file(release):
 def test_a_released_model_opens_whole_and_trains_on(path):
     model = keras.saving.load_model(path)
     model.run_eagerly = True
-    with np.load(path.with_suffix(".npz")) as expected:
-        assert_all_close(contents(model), list(expected.values()), 1e-5)
+    assert_arrays(contents(model), path.with_suffix(".npz"))
     model.train_on_batch(X, Y)
     assert model.optimizer.iterations == 3
 
@@ -90,6 +94,38 @@ def test_a_released_checkpoint_restores_a_new_model(path):
     model = scrambled_model(path)
     models.checkpoint_of(model).read(str(path.with_suffix(""))).assert_consumed()
     assert_restored(model, path)
+
+
+ODD = FOLDER / "0.2.0" / "odd"
+
+
+@pytest.mark.parametrize("form", ["keras", "weights.h5", "ckpt"])
+@pytest.mark.parametrize("name", ["stale", "changed"])
+def test_a_trainer_that_was_saved_between_single_steps_has_its_newer_kernel(name, form):
+    path, (model, trainer) = ODD / f"{name}.{form}", odd_models.converted()
+    if form == "keras":
+        trainer = keras.saving.load_model(path)
+        model = trainer.body.model
+    elif form == "ckpt":
+        tf.train.Checkpoint(model=trainer).read(str(path)).assert_consumed()
+        model = trainer.to_model()
+    else:
+        trainer.load_weights(path)
+    with np.load(ODD / "logits.npz") as expected:
+        assert_all_close([model(odd_models.X)], [expected[name]], 1e-5)
+        trainer.train_on_batch(odd_models.X, odd_models.Y)
+        assert_all_close([model(odd_models.X)], [expected[f"{name}, a step later"]], 1e-3)
+
+
+@pytest.mark.parametrize("name", ["lora", "wide", "tied"])
+def test_a_model_that_would_now_be_saved_otherwise_or_refused_opens_and_trains_on(name):
+    model = keras.saving.load_model(ODD / f"{name}.keras")
+    with np.load(ODD / "logits.npz") as expected:
+        assert_all_close([model(odd_models.X)], [expected[name]], 1e-5)
+    model.compile(keras.optimizers.SGD(1.0), run_eagerly=True)
+    before = [x.numpy() for x in model.trainable_weights]
+    model.fit(odd_models.X, odd_models.Y, epochs=3, verbose=0)
+    assert all((x.numpy() != y).any() for x, y in zip(model.trainable_weights, before, strict=True))
 
 
 @each("loop")

@@ -187,7 +187,6 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
             soft_cap=tying.cap_of(tie_to) if soft_cap is None else soft_cap,
             exclude=_read_exclude(exclude, vocab_size),
             num_sampled=int(num_sampled) if is_integer(num_sampled) else num_sampled,
-            sampler=sampler,
             negatives=negatives,
             objective=objective,
             remove_accidental_hits=remove_accidental_hits,
@@ -196,7 +195,7 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
             label_smoothing=label_smoothing,
             z_loss=z_loss,
         )
-        self.sampler = sampler  # So that Keras tracks the weights of one that learns.
+        self.sampler = sampler  # As an attribute, so that the weights of one that learns are saved.
         if (counts := _counts_of(sampler)) is not None:
             require_classes(counts, vocab_size)
         if seed is not None and not (is_integer(seed) and -(2**63) <= seed < 2**63):
@@ -211,7 +210,8 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
         self.bias_constraint = keras.constraints.get(bias_constraint)
         self.tower, self._tower = tower, _read_tower(tower, tie_to, self._options, self.vocab_size)
-        self._kept_table, self._raw_tie = self._tower or KeptTable(), raw_tie
+        self._kept_table = self._tower or KeptTable()
+        self._is_as_meant = raw_tie  # So is a loaded head: nothing doubts its table.
         if (tie_to is not None or tower is not None) and (
             embeddings_regularizer or embeddings_constraint
         ):
@@ -263,7 +263,7 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
             return
         if not self.tie_to.built:
             self.tie_to.build((None,))
-        if not self._raw_tie:
+        if not self._is_as_meant:
             tying.require_like_table(self.tie_to, lambda x: self._plain_logits(x, self.soft_cap))
 
     def _build_bias(self) -> None:
@@ -501,7 +501,7 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
         adapted = config.pop("adapted", None)
         layer = cls(**config)
         layer._adapted = None if adapted is None else restore(adapted)
-        layer._frozen, layer._raw_tie = tuple(frozen), True
+        layer._frozen, layer._is_as_meant = tuple(frozen), True
         # What was saved holds, even where a new head would follow its tie, or refuse it.
         layer.soft_cap, layer._reads_reverse_table = config.get("soft_cap"), reverse_table
         return layer

@@ -21,7 +21,7 @@ from sampled_seq_loss.batch.reduction import Unreduced, reduce
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.diagnostics.faults import CheckedTensor, skips_overflows
 from sampled_seq_loss.layers.head import SampledSoftmax
-from sampled_seq_loss.layers.kept_table import Callbacks, KeptTable
+from sampled_seq_loss.layers.kept_table import KeptTable
 from sampled_seq_loss.layers.tying import read_width
 from sampled_seq_loss.losses.scoring import Estimate, Inspected, Observed
 from sampled_seq_loss.metrics.token_metrics import MetricLike, TokenMetrics
@@ -272,18 +272,7 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
     def metrics(self) -> list[keras.metrics.Metric]:
         return [*super().metrics, *self._untracked.metrics.for_keras]
 
-    def fit(
-        self,
-        x: Nested = None,
-        y: Nested = None,
-        batch_size: int | None = None,
-        epochs: int = 1,
-        verbose: int | str = "auto",
-        callbacks: Callbacks = None,
-        *args: Any,
-        class_weight: None = None,
-        **kwargs: Any,
-    ) -> keras.callbacks.History:
+    def fit(self, *args: Any, class_weight: None = None, **kwargs: Any) -> keras.callbacks.History:
         """Trains with the sampled loss. The arguments are Keras's, without `class_weight`."""
         _check_no_class_weight(class_weight)
         if isinstance(self.distribute_strategy, tf.distribute.ParameterServerStrategy):
@@ -291,10 +280,9 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
                 "Keras's `fit` does not run under ParameterServerStrategy. Call "
                 "sampled_softmax_loss in a step that a ClusterCoordinator schedules."
             )
-        callbacks, self._untracked.is_fitting = self._kept_table.among(callbacks), True
+        self._untracked.is_fitting = True
         try:
-            with self._kept_table.keeping():
-                return super().fit(x, y, batch_size, epochs, verbose, callbacks, *args, **kwargs)
+            return self._keeping_table(super().fit, *args, **kwargs)
         finally:
             self._untracked.is_fitting = False
 
@@ -304,32 +292,17 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
         if self._untracked.is_fitting and self._untracked.training_loss is not None:
             self._untracked.training_loss.reset()
 
-    def evaluate(
-        self,
-        x: Nested = None,
-        y: Nested = None,
-        batch_size: int | None = None,
-        verbose: int | str = "auto",
-        sample_weight: Nested = None,
-        steps: int | None = None,
-        callbacks: Callbacks = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Results:
+    def evaluate(self, *args: Any, **kwargs: Any) -> Results:
         """The exact loss and the metrics. The arguments are Keras's."""
-        first = x, y, batch_size, verbose, sample_weight, steps, self._kept_table.among(callbacks)
-        with self._kept_table.keeping():
-            return super().evaluate(*first, *args, **kwargs)
+        return self._keeping_table(super().evaluate, *args, **kwargs)
 
     def train_on_batch(self, *args: Any, class_weight: None = None, **kwargs: Any) -> Results:
         """Makes one update. The arguments are Keras's, without `class_weight`."""
         _check_no_class_weight(class_weight)
-        with self._kept_table.keeping():
-            return super().train_on_batch(*args, **kwargs)
+        return self._keeping_table(super().train_on_batch, *args, **kwargs)
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Results:
-        with self._kept_table.keeping():
-            return super().test_on_batch(*args, **kwargs)
+        return self._keeping_table(super().test_on_batch, *args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
         if force or self.train_function is None:
@@ -568,10 +541,15 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
         return model
 
     def set_state_tree(self, state_tree: Config) -> None:
-        """As in Keras. If the tree has an optimiser's state, the optimiser is built first."""
-        saved = keras.tree.flatten(state_tree.get("optimizer_variables", {}))
-        if self.compiled and len(saved) > len(self.optimizer.variables):
-            self._prepare_training()
+        """As in Keras, which would skip the state of an optimiser that is unbuilt or renumbered."""
+        saved = state_tree.get("optimizer_variables")
+        if self.compiled and saved:
+            if len(keras.tree.flatten(saved)) > len(self.optimizer.variables):
+                self._prepare_training()
+            names = dict.fromkeys(x.path.split("/")[0] for x in self.optimizer.variables)
+            if len(names) == len(saved) and names.keys() != saved.keys():
+                renamed = dict(zip(sorted(names), map(saved.get, sorted(saved)), strict=True))
+                state_tree = state_tree | {"optimizer_variables": renamed}
         super().set_state_tree(state_tree)
 
     def get_build_config(self) -> None:
@@ -594,7 +572,8 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
 
 
 def _check_not_logits(shape: Shape, head: SampledSoftmax) -> None:
-    if head.tie_to is None and shape[-1] == head.vocab_size >= _LEAST_TELLING_SIZE:
+    is_wide = shape[-1] == head.vocab_size >= _LEAST_TELLING_SIZE
+    if is_wide and head.tie_to is None and not head._is_as_meant:
         raise ValueError(
             f"`body` must end in states, and not in logits. Received: an output of width "
             f"V={head.vocab_size}. Leave off its last layer, whose place the head takes. If the "

@@ -9,6 +9,7 @@ from sampled_seq_loss.base.private_apis import keras_mask
 from sampled_seq_loss.base.tensors import EMPTY
 from sampled_seq_loss.base.types import DenseOrRagged, Flag, Nested, RaggedLike
 from sampled_seq_loss.batch.id_sets import with_shared_ids
+from sampled_seq_loss.batch.last_steps import last_steps
 from sampled_seq_loss.batch.padding import is_ignored
 from sampled_seq_loss.batch.sequences import is_ragged, to_grid
 from sampled_seq_loss.batch.tokens import Tokens
@@ -22,8 +23,8 @@ _PADDED_LAST_STEP = (
     "states[:, -1]."
 )
 _SEEN_AT_EVERY_STEP = (
-    "With `seen`, ranking metrics need one label a row, since it holds the later steps' inputs "
-    "too. Received: several in row {row}. Evaluate on [B] labels, or leave off `seen`."
+    "For a ranking metric, `seen` must not hold the inputs of later steps. Received: labels at "
+    "every step, and `seen` ids that include them. Evaluate on [B] labels, or leave off `seen`."
 )
 _LABELS_SEEN = (
     "A label must be the item after its history. Received: a batch in which every label is among "
@@ -62,12 +63,15 @@ def _covers(ids: object, hidden: tf.Tensor) -> bool:
 
 def check_seen(missed: tf.Tensor, tokens: Tokens) -> tf.Tensor:
     """Fails where `seen` would turn hits into misses. `missed` has a flag for each label."""
-    has_several = fail_if(tf.math.count_nonzero(tokens.weights, 1) > 1, _SEEN_AT_EVERY_STEP)
-    with tf.control_dependencies([has_several]):
-        real = tokens.real_labels()
-        is_telling = tf.math.count_nonzero(real) >= _LEAST_TELLING_ROWS
-        all_missed = fail_if(is_telling & tf.reduce_all(missed | ~real), _LABELS_SEEN)
-    return tf.reduce_any(has_several) | all_missed
+    real, last = tokens.real_labels(), last_steps(tf.not_equal(tokens.weights, 0))
+    # The label of the step before the last is the last input, which a history has.
+    are_inputs = real & tokens.per_label(tf.equal(tokens.steps + 1, tf.gather(last, tokens.rows)))
+
+    def all_missed(labels: tf.Tensor, least: int) -> tf.Tensor:
+        return (tf.math.count_nonzero(labels) >= least) & tf.reduce_all(missed | ~labels)
+
+    sees_ahead = fail_if(all_missed(are_inputs, 1), _SEEN_AT_EVERY_STEP)
+    return sees_ahead | fail_if(all_missed(real, _LEAST_TELLING_ROWS) & ~sees_ahead, _LABELS_SEEN)
 
 
 def left_out_ids(

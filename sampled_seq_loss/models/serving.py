@@ -1,18 +1,21 @@
 """Predicting, saving and exporting, for the library's Keras models."""
 
 import contextlib
+import inspect
 import io
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 
 from sampled_seq_loss.base.files import PathLike, replacing
 from sampled_seq_loss.base.private_apis import SignatureHook
 from sampled_seq_loss.base.types import Nested
-from sampled_seq_loss.layers.kept_table import Callbacks, KeptTable
+from sampled_seq_loss.layers.kept_table import KeptTable
 from sampled_seq_loss.models.model_inputs import Specs
+
+_Result = TypeVar("_Result")
 
 
 class ServedModel(SignatureHook, keras.Model):
@@ -33,20 +36,19 @@ class ServedModel(SignatureHook, keras.Model):
             return contextlib.nullcontext()
         return self._kept_table.reading(self.distribute_strategy)
 
-    def predict(
-        self,
-        x: Nested,
-        batch_size: int | None = None,
-        verbose: int | str = "auto",
-        steps: int | None = None,
-        callbacks: Callbacks = None,
-    ) -> Nested:
+    def _keeping_table(self, method: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:
+        """Calls one of Keras's methods that run steps."""
+        call = inspect.signature(method).bind(*args, **kwargs)
+        if "callbacks" in call.signature.parameters:
+            call.arguments["callbacks"] = self._kept_table.among(call.arguments.get("callbacks"))
         with self._kept_table.keeping():
-            return super().predict(x, batch_size, verbose, steps, self._kept_table.among(callbacks))
+            return method(*call.args, **call.kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Nested:
+        return self._keeping_table(super().predict, *args, **kwargs)
 
     def predict_on_batch(self, x: Nested) -> Nested:
-        with self._kept_table.keeping():
-            return super().predict_on_batch(x)
+        return self._keeping_table(super().predict_on_batch, x)
 
     def make_predict_function(self, force: bool = False) -> None:
         if force or self.predict_function is None:
@@ -59,21 +61,28 @@ class ServedModel(SignatureHook, keras.Model):
 
             self.predict_function = run
 
-    def save(self, filepath: PathLike, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
-        """Saves the model as Keras does. If that fails, an earlier file stays as it was."""
-        self._write(super().save, filepath, overwrite, *args, **kwargs)
+    def rematerialized_call(self, call: _Result, *args: Any, **kwargs: Any) -> _Result:
+        """A `RematScope` applies to the user's layers. Around this model it would lose masks."""
+        return call
 
-    def save_weights(
-        self, filepath: PathLike, overwrite: bool = True, *args: Any, **kwargs: Any
-    ) -> None:
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        """Saves the model as Keras does. If that fails, an earlier file stays as it was."""
+        self._write(super().save, *args, **kwargs)
+
+    def save_weights(self, *args: Any, **kwargs: Any) -> None:
         """Saves the weights as Keras does. If that fails, an earlier file stays as it was."""
-        self._write(super().save_weights, filepath, overwrite, *args, **kwargs)
+        self._write(super().save_weights, *args, **kwargs)
 
     def _write(
-        self, write: Callable[..., None], path: PathLike, overwrite: bool, *args: Any, **kwargs: Any
+        self,
+        write: Callable[..., None],
+        filepath: PathLike,
+        overwrite: bool = True,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         self._kept_table.release()  # One of Keras's callbacks may ask between two steps.
-        with replacing(path, placeholder=not overwrite and os.path.exists(path)) as partial:
+        with replacing(filepath, not overwrite and os.path.exists(filepath)) as partial:
             write(partial, overwrite, *args, **kwargs)
 
     def export(

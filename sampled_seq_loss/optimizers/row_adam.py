@@ -118,8 +118,7 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
                     "`weight_decay` must be below 1 / `learning_rate`, or one step would wipe out "
                     f"the weights. Received: {weight_decay} and {learning_rate}."
                 )
-        # A fixed name, as Keras's own have, keeps the paths in a state tree the same.
-        super().__init__(learning_rate, weight_decay=weight_decay, **{"name": "row_adam"} | kwargs)
+        super().__init__(learning_rate, weight_decay=weight_decay, **kwargs)
         self.beta_1, self.beta_2, self.epsilon = float(beta_1), float(beta_2), float(epsilon)
         self.sparse_only = _read_patterns(sparse_only)
         self._strategy = tf.distribute.get_strategy()

@@ -10,6 +10,8 @@ from tensorflow.python.distribute.sharded_variable import ShardedVariable
 
 import sampled_seq_loss as ssl
 from sampled_seq_loss.base import private_apis
+from tests.models.conversion import user_models
+from tests.small_models import make_data
 from tests.support import MODES, make_batch, mirrored, run
 
 
@@ -79,14 +81,66 @@ def hooks_of(mixin):
     return [name for name in vars(mixin) if not name.startswith("__")]
 
 
+def fit(model, folder):
+    model.compile("sgd", run_eagerly=True)
+    model.train_on_batch(*make_data())
+
+
+def restore(model, folder):
+    checkpoint = tf.train.Checkpoint(model=model)
+    checkpoint.read(checkpoint.write(folder / "state"))
+
+
 @pytest.mark.parametrize(
-    "name",
-    hooks_of(private_apis.SignatureHook)
-    + hooks_of(private_apis.BuildHook)
-    + hooks_of(private_apis.ExportHook),
+    ("mixin", "use"),
+    [
+        (private_apis.SignatureHook, tf.saved_model.save),
+        (private_apis.ExportHook, tf.saved_model.save),
+        (private_apis.BuildHook, fit),
+        (private_apis.CheckpointHook, restore),
+    ],
+    ids=lambda x: x.__name__,
 )
-def test_keras_still_has_the_hooks_that_the_model_replaces(name):
-    assert hasattr(keras.Model, name)
+def test_keras_still_calls_the_hooks_that_a_model_replaces(mixin, use, monkeypatch, tmp_path):
+    (name,), calls = hooks_of(mixin), []
+    hook = vars(mixin)[name]
+
+    def counted(*args, **kwargs):
+        calls.append(name)
+        return getattr(hook, "fget", hook)(*args, **kwargs)
+
+    monkeypatch.setattr(mixin, name, property(counted) if isinstance(hook, property) else counted)
+    use(ssl.from_model(user_models.make("sequential")), tmp_path)
+    assert calls and hasattr(keras.Model, name)
+
+
+def test_the_calls_of_a_graph_come_from_its_outputs_back():
+    first, last = keras.layers.Dense(2), keras.layers.Dense(3)
+    graph = private_apis.graph_of(keras.Sequential([keras.Input([1]), first, last]))
+    calls = private_apis.calls_in(graph)
+    assert [call.layer for call in calls[:2]] == [last, first]
+    assert calls[0].args[0].shape == (None, 2) and private_apis.graph_of(graph) is graph
+    assert private_apis.graph_of(user_models.make("subclassed")) is None
+
+
+def test_without_remat_a_layer_runs_once():
+    calls, x = [], tf.constant([[1.0]])
+    with keras.RematScope("full"):
+        layer = keras.layers.Activation(lambda x: (calls.append(1), x * x)[1])
+    for layers, count in [([], 2), ([layer], 1)]:
+        calls.clear()
+        with tf.GradientTape() as tape, private_apis.without_remat(layers):
+            tape.watch(x)
+            y = layer(x)
+        assert tape.gradient(y, x) == 2 and len(calls) == count
+
+
+def test_the_call_of_a_quantised_layer_is_intercepted():
+    layer = keras.layers.Dense(1)
+    layer.build([None, 1])
+    layer.quantize("int8")
+    with private_apis.intercepting_calls([layer], lambda _, call, x, **kwargs: x * 7):
+        assert layer(tf.ones([1, 1])) == 7
 
 
 @pytest.mark.parametrize("name", hooks_of(private_apis.OptimizerHooks))

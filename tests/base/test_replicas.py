@@ -141,9 +141,7 @@ def test_row_adam_needs_no_merging_and_reads_only_rows(scaled):
 def test_an_overflow_on_the_second_replica_skips_the_step(scaling, inner):
     with mirrored().scope():
         model = make_model()
-        model.body.layers[0].embeddings.assign(
-            np.where(np.arange(V)[:, None] == 5, np.inf, [1] * H)
-        )
+        model.body.layers[0].embeddings.assign(np.where(np.arange(V)[:, None] == 5, 1e37, [1] * H))
         model.compile(scaling(inner(), 1024.0))
     before = weights_of(model)
     model.fit(np.array([[1], [5]]), np.array([[1], [1]]), shuffle=False, verbose=0)

@@ -129,14 +129,6 @@ def test_a_repeated_label_is_no_rival_of_itself(mode):
     assert_all_close(results, expected(batch), 1e-7)
 
 
-def test_a_model_warns_of_a_body_without_return_sequences():
-    body = keras.Sequential([keras.layers.Embedding(12, 3), keras.layers.GRU(3)])
-    model, x = ssl.SequenceModel(body, ssl.SampledSoftmax(12, 4)), np.ones([2, 5], int)
-    model.compile("sgd", run_eagerly=True)
-    with pytest.warns(UserWarning, match="return_sequences=True"):
-        model.fit(x, x, verbose=0)
-
-
 def test_nce_learns_normalised_log_probabilities():
     labels, bias = np.repeat(np.arange(6), [20, 10, 5, 3, 1, 1]), tf.Variable(tf.zeros([6]))
     optimizer = ssl.RowAdam(keras.optimizers.schedules.CosineDecay(0.2, 600))

@@ -70,3 +70,17 @@ def test_bad_input_keeps_its_message():
         make_head().top_k(HIDDEN, exclude=3)
     with pytest.raises(tf.errors.InvalidArgumentError, match="Received: 30 at row 1"):
         make_head().top_k(HIDDEN, exclude=[[1], [V], [2]])
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.5])
+def test_the_temperature_of_decode_divides_the_heads_own_logits(temperature):
+    head = make_head()
+    log_probs = tf.nn.log_softmax(head(HIDDEN) / temperature).numpy()
+    result = head.decode(
+        lambda ids, state: (tf.constant(HIDDEN), state),
+        [V] * 3,
+        None,
+        max_length=1,
+        temperature=temperature,
+    )
+    np.testing.assert_allclose(result.scores, log_probs.max(1), atol=1e-5)

@@ -1,7 +1,5 @@
 """A head gives the logits, and keeps the rules, of the layer that it is tied to or made from."""
 
-import warnings
-
 import keras
 import pytest
 import tensorflow as tf
@@ -44,12 +42,13 @@ class Reversible(keras.layers.Embedding):
 REVERSIBLE = getattr(keras.layers, "ReversibleEmbedding", Reversible)
 
 
-def tied_model(embed):
+def tied_model(embed, **options):
     body = keras.Sequential([keras.Input([None], dtype="int32"), embed])
-    return ssl.SequenceModel(body, ssl.SampledSoftmax(V, 8, tie_to=embed, use_bias=False))
+    return ssl.SequenceModel(
+        body, ssl.SampledSoftmax(V, 8, tie_to=embed, use_bias=False, **options)
+    )
 
 
-@pytest.mark.filterwarnings("error:`tie_to` is a")
 @pytest.mark.parametrize("kind", dict.fromkeys([REVERSIBLE, Reversible]))
 @pytest.mark.parametrize("options", [{"logit_soft_cap": 0.5}, {"tie_weights": False}])
 def test_a_reversible_embedding_keeps_its_logits_through_training_and_saving(
@@ -125,18 +124,28 @@ class WithPositions(WithCategories):
         return keras.layers.Embedding.call(self, ids) + self.extra[: tf.shape(ids)[1]]
 
 
-@pytest.mark.parametrize(
-    ("kind", "count"),
-    [
-        *((kind, 0) for kind in (Scaled, WithWeights, WithPositions)),
-        *((kind, 1) for kind in (WithFeatures, Doubled, Capped, WithBias, WithCategories)),
-    ],
-)
-def test_a_subclass_that_changes_the_logits_gets_a_warning(kind, count):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+@pytest.mark.parametrize("kind", [Scaled, WithWeights, WithPositions])
+def test_a_subclass_that_treats_all_classes_alike_is_tied_by_its_table(kind):
+    embed = kind(V, H)
+    assert tied_model(embed).head.embeddings is embed.embeddings
+
+
+@pytest.mark.parametrize("kind", [WithFeatures, Doubled, Capped, WithBias, WithCategories])
+def test_a_subclass_that_changes_the_logits_is_refused_unless_that_is_meant(kind):
+    with pytest.raises(ValueError, match=f"Received: a {kind.__name__}.*raw_tie=True"):
         tied_model(kind(V, H))
-    assert sum(f"`tie_to` is a {kind.__name__}" in str(x.message) for x in caught) == count
+    embed = kind(V, H)
+    logits = tied_model(embed, raw_tie=True)(X)
+    assert_all_close([logits], [embed(X).numpy() @ embed.embeddings.numpy().T], 1e-5)
+
+
+def test_a_tie_that_is_quantised_gives_no_logits():
+    embed = keras.layers.Embedding(V, H)
+    model = tied_model(embed)
+    embed.quantize("int8")
+    embed.enable_lora(2)
+    with pytest.raises(ValueError, match=r"`tie_to` must not be quantised.*int8"):
+        model(X)
 
 
 def test_from_dense_trains_as_the_dense_layer_would_also_after_saving(tmp_path):
@@ -193,8 +202,8 @@ def test_to_dense_takes_the_rules_of_a_tied_embedding():
     assert head.to_dense().trainable_weights == []
 
 
-def test_to_dense_leaves_off_a_rule_that_would_act_on_other_numbers():
+def test_to_dense_refuses_a_rule_that_would_act_on_other_numbers():
     head = ssl.SampledSoftmax(V, temperature=0.1, embeddings_constraint="unit_norm")
     head.build((None, H))
-    with pytest.warns(UserWarning, match="the layer has no kernel_constraint"):
-        assert head.to_dense().kernel_constraint is None
+    with pytest.raises(ValueError, match="what would be a kernel_constraint"):
+        head.to_dense()

@@ -20,6 +20,7 @@ from tests.support import mirrored
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X, Y = make_histories()
+Invalid = tf.errors.InvalidArgumentError
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +46,7 @@ def with_ties(model):
 
 def expected(model, x=X, y=Y):
     logits = last_logits(model, x)
-    ranked = logits if model.seen is None else without_seen(logits, x)
+    ranked = without_seen(logits, x[:, :0] if model.seen is None else x)
     return [numpy_losses(logits, y).mean(), *sorted_metrics(ranked.round(5), y)]
 
 
@@ -87,8 +88,8 @@ def test_a_cap_that_rounds_logits_together_makes_no_ties():
 def test_equal_logits_give_the_metrics_of_chance():
     model = compiled(make_recommender(seen=False, use_bias=False))
     model.head.embeddings.assign(np.zeros(model.head.embeddings.shape))
-    ranks = np.arange(1, V + 1)
-    chance = [np.log(V), 5 / V, np.sum(1 / np.log2(1 + ranks[:5])) / V, np.mean(1 / ranks)]
+    ranks, items = np.arange(1, V), V - 1  # The padding is none.
+    chance = [np.log(V), 5 / items, np.sum(1 / np.log2(1 + ranks[:5])) / items, np.mean(1 / ranks)]
     assert model.evaluate(X, Y, verbose=0) == pytest.approx(chance, 1e-5)
 
 
@@ -98,20 +99,32 @@ def test_labels_at_every_step_with_weights_and_an_ignored_class():
     metrics = [ssl.RecallAtK(5, ignore_class=2)]
     compiled(model, metrics=metrics, weighted_metrics=ranking_metrics())
     found = model.evaluate(X, y, sample_weight=weights, batch_size=5, verbose=0, return_dict=True)
-    logits, real, counted = np.asarray(model(X)), X > 0, (X > 0) & (y != 2)
+    logits, real, counted = np.array(model(X)), X > 0, (X > 0) & (y != 2)
+    logits[..., 0] = -np.inf
     assert found["recall_at_5"] == pytest.approx(sorted_metrics(logits[counted], y[counted])[0])
     weighted = [found[name] for name in ("weighted_recall_at_5", "ndcg_at_5", "mrr")]
     assert weighted == pytest.approx(sorted_metrics(logits[real], y[real], weights[real]), 1e-5)
 
 
 @pytest.mark.parametrize("options", [{}, {"jit_compile": True}], ids=str)
-def test_each_of_several_labels_counts_once(options):
-    model = compiled(make_recommender(ignore_class=-1), **options)
-    y = np.stack([Y, np.where(np.arange(len(Y)) % 2, 7, -1)], 1)[:, None]
-    x, (rows, places) = X[:, :1], np.nonzero(y[:, 0] >= 0)
-    logits = without_seen(last_logits(model, x), x)[rows]
-    found = model.evaluate(x, y, verbose=0)[1:]
-    assert found == pytest.approx(sorted_metrics(logits, y[rows, 0, places]), 1e-5)
+def test_several_labels_of_a_step(options):
+    model, x = compiled(make_recommender(ignore_class=-1), **options), X[:, :1]
+    order = np.argsort(-without_seen(last_logits(model, x), x), 1)
+    assert model.evaluate(x, order[:, None, [2, 0, 1]], verbose=0)[1:] == pytest.approx([1, 1, 1])
+
+    y = order[:, None, [3, 1, 6]]  # Ranks 4, 2 and 7, or in every other row 4 twice and nothing.
+    y[1::2, 0, 1], y[1::2, 0, 2] = y[1::2, 0, 0], -1
+    gains = 1 / np.log2(np.arange(2, 7))
+    ndcg = ((gains[3] + gains[1]) / gains[:3].sum() + gains[3]) / 2
+    assert model.evaluate(x, y, verbose=0)[1:] == pytest.approx([3 / 4, ndcg, (1 / 2 + 1 / 4) / 2])
+
+
+def test_the_padding_class_takes_no_rank():
+    model = compiled(make_recommender(seen=False, mask_zero=False, ignore_class=0))
+    model.head.bias.assign(np.where(np.arange(V) == 0, 99, 0))
+    x, _ = make_histories(left=True)
+    served = model.recommender(1)(x)["ids"][:, 0]
+    assert model.evaluate(x, served, verbose=0)[1:] == [1, 1, 1]
 
 
 def test_replicas_give_the_metrics_of_all_rows():
@@ -121,7 +134,7 @@ def test_replicas_give_the_metrics_of_all_rows():
     assert found == pytest.approx(expected(make_recommender(tower=True), X[:11], Y[:11]), 1e-5)
 
 
-def test_one_trace_tells_next_items_from_labels_at_every_step():
+def test_next_items_and_labels_at_every_step_may_take_turns():
     model = compiled(make_recommender(seen=False, ignore_class=0), jit_compile=False)
     first = model.evaluate(X, X, verbose=0)
     assert model.evaluate(X, Y, verbose=0) == pytest.approx(expected(model), 1e-5)
@@ -159,22 +172,23 @@ def test_a_converted_model_takes_them():
 
 
 @pytest.mark.parametrize("options", [{}, {"jit_compile": True}], ids=str)
-def test_padding_at_the_last_step_without_a_mask_gets_a_warning(options):
+def test_padding_at_the_last_step_without_a_mask_is_refused(options):
     model = compiled(make_recommender(mask_zero=False, ignore_class=0), **options)
     left, _ = make_histories(left=True)
     assert model.evaluate(left, Y, verbose=0) == pytest.approx(expected(model, left), 1e-5)
-    with pytest.warns(UserWarning, match="the input there is padding") as caught:
-        model.evaluate(X, Y, batch_size=6, verbose=0)
-    assert len(caught) == 1
+    for method in (model.evaluate, model.fit):
+        with pytest.raises(Invalid, match="an input that ends in padding"):
+            method(X, Y, verbose=0)
+    assert model.optimizer.iterations == 0
 
 
-def test_seen_ids_that_hold_the_labels_of_every_step_get_a_warning():
-    with pytest.warns(UserWarning, match="Evaluate on .B. labels"):
+def test_seen_ids_that_hold_the_labels_of_every_step_are_refused():
+    with pytest.raises(Invalid, match=r"Evaluate on .B. labels"):
         compiled(make_recommender(ignore_class=0)).evaluate(X, np.roll(X, -1, 1), verbose=0)
 
 
-def test_next_items_that_are_still_in_their_histories_get_a_warning():
-    with pytest.warns(UserWarning, match="not a part of it"):
+def test_next_items_that_are_still_in_their_histories_are_refused():
+    with pytest.raises(Invalid, match="the item after its history"):
         compiled(make_recommender()).evaluate(X, X[:, 0], verbose=0)
 
 
@@ -187,33 +201,35 @@ def reading_the_end(mask_zero):
 
 
 @pytest.mark.parametrize("options", [{}, {"jit_compile": True}], ids=str)
-@pytest.mark.parametrize(("masks", "message"), [(True, "no real step"), (False, "is padding")])
-def test_a_history_that_the_body_cuts_off_gets_a_warning(masks, message, options):
+@pytest.mark.parametrize(("masks", "message"), [(True, "cut it off"), (False, "in padding")])
+def test_a_history_that_the_body_cuts_off_is_refused(masks, message, options):
     model, ones = compiled(reading_the_end(masks), **options), np.ones_like(X)
     model.evaluate([make_histories(left=True)[0], ones], Y, verbose=0)
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(Invalid, match=message):
         model.evaluate([X, ones], Y, verbose=0)
 
 
-def test_rows_that_only_fill_a_batch_get_no_warning():
+def test_rows_that_only_fill_a_batch_are_left_out():
     model, is_real = compiled(make_recommender(ignore_class=0)), np.arange(len(X)) < 9
     for y, weights in [(Y * is_real, None), (Y, is_real * 1.0)]:
         found = model.evaluate(X * is_real[:, None], y, sample_weight=weights, verbose=0)
         assert found == pytest.approx(expected(model, X[:9], Y[:9]), 1e-5)
 
 
-def test_a_column_of_next_items_gets_its_warning_whatever_was_traced_before():
+def test_a_column_of_next_items_is_refused_whatever_was_traced_before():
     model = compiled(make_recommender(), jit_compile=False)
     model.evaluate(X, Y, verbose=0)
-    with pytest.warns(UserWarning, match="scored at the first step"):
+    with pytest.raises(Invalid, match="scored at the first state"):
         model.evaluate(X, Y[:, None], verbose=0)
 
 
 def test_bad_values_give_no_number():
     model = compiled(make_recommender(), jit_compile=True)
-    assert np.isnan(model.evaluate(X, np.where(Y[3] == Y, V, Y), verbose=0)).all()
+    with pytest.raises(Invalid, match="`y` must be whole numbers"):
+        model.evaluate(X, np.where(Y[3] == Y, V, Y), verbose=0)
     model.head.bias.assign(np.where(np.arange(V) == 17, np.nan, 0))
-    assert np.isnan(model.evaluate(X, Y, verbose=0)).all()
+    with pytest.raises(Invalid, match="met NaN"):
+        model.evaluate(X, Y, verbose=0)
     model = ssl.SequenceModel(model.body, model.head, seen=keras.layers.Lambda(lambda x: x + V))
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"`seen` must hold ids in \[0, V\)"):
         compiled(model).evaluate(X, Y, verbose=0)

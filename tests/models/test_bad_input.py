@@ -1,4 +1,4 @@
-"""A compiled training step with bad input changes nothing, and says what was wrong."""
+"""A step with bad input changes nothing, and says what was wrong."""
 
 import contextlib
 
@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
+from sampled_seq_loss.models import recording
 from tests.small_models import H, V, make_data, make_model
 from tests.support import assert_all_close
 
@@ -130,6 +131,74 @@ def test_an_input_id_past_the_end_of_an_embedding():
         model.train_on_batch(BAD_Y, Y)
 
 
+@pytest.mark.parametrize(
+    ("x", "y", "message"),
+    [(BAD_Y, Y, rf"looks up must be in \[0, {V}\). Received: {V}\.$"), (X, BAD_Y, BAD_LABEL)],
+    ids=["input", "label"],
+)
+def test_a_compiled_evaluation_gives_no_figure(x, y, message):
+    model = make_model()
+    model.compile(metrics=[ssl.Perplexity(), "accuracy"], jit_compile=True)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        model.evaluate(x, y, verbose=0)
+    assert np.isfinite(model.evaluate(X, Y, verbose=0)).all()
+
+
+def test_ids_are_checked_where_a_lookup_would_give_zeros(monkeypatch):
+    """As on a GPU."""
+    monkeypatch.setattr(recording, "on_cpu", lambda: False)
+    model = make_model()
+    embed = model.body.layers[0]
+    embed.call = lambda ids: tf.one_hot(ids, V) @ embed.embeddings
+    model.compile("sgd", jit_compile=False)
+    model.train_on_batch(X, Y)
+    with raises_and_keeps(model, "looks up must be in"):
+        model.train_on_batch(BAD_Y, Y)
+
+
+@pytest.mark.parametrize("options", [{"run_eagerly": True}, {}, {"jit_compile": True}], ids=str)
+def test_a_nan_among_the_features(options):
+    layers = keras.layers.BatchNormalization(), keras.layers.Dense(H)
+    model = ssl.SequenceModel(
+        keras.Sequential([keras.Input([None, H]), *layers]), ssl.SampledSoftmax(V)
+    )
+    model.compile("adam", **options)
+    good = np.random.default_rng(0).normal(size=[*X.shape, H])
+    model.train_on_batch(good, Y)
+    for method in (model.train_on_batch, model.test_on_batch):
+        with raises_and_keeps(model, "met NaN or infinity.*check_finite=True"):
+            method(np.where((BAD_Y == V)[..., None], np.nan, good), Y)
+    assert np.isfinite(model.evaluate(good, Y, verbose=0))
+
+
+def test_an_overflow_under_loss_scaling_is_no_error():
+    model = make_model()
+    model.compile(ssl.RowLossScaleOptimizer(ssl.RowAdam(), 2.0**127), run_eagerly=True)
+    model.body.layers[0].embeddings.assign(model.body.layers[0].embeddings * 1e3)
+    before = model.head.bias.numpy()
+    assert np.isfinite(model.train_on_batch(X, Y))
+    assert model.optimizer.scale_loss(1.0) == 2.0**126 and (model.head.bias.numpy() == before).all()
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+def test_row_adam_skips_a_bad_step_of_your_own(mode):
+    model, optimizer = make_model(), ssl.RowAdam(0.1, weight_decay=0.1, use_ema=True)
+
+    def step(labels, factor):
+        with tf.GradientTape() as tape:
+            loss = model.head.loss(labels, model.body(X) * factor)
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+
+    step = step if mode == "eager" else tf.function(step, jit_compile=mode == "xla")
+    states = []
+    bad = (BAD_Y, 1.0) if mode == "xla" else (Y, np.nan)
+    for labels, factor in [(Y, 1.0), bad, (Y, 1.0)]:
+        step(tf.constant(labels, tf.int32), tf.constant(factor))
+        states.append([x.numpy() for x in (*model.trainable_variables, *optimizer.variables)])
+    assert_all_close(states[1], states[0], 0)
+    assert optimizer.iterations == 2 and (states[2][0] != states[0][0]).any()
+
+
 def test_without_xla_no_part_of_the_update_runs():
     model = make_model()
     model.compile(keras.optimizers.AdamW(0.1, weight_decay=0.5), jit_compile=False)
@@ -148,7 +217,7 @@ def test_an_error_leaves_no_findings_for_a_later_step():
         batches = tf.data.Dataset.from_tensor_slices((np.stack(inputs), np.stack(labels)))
         model.fit(batches, shuffle=False, verbose=0)
 
-    with pytest.raises(tf.errors.InvalidArgumentError, match=BAD_LABEL):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Input 0: 80 NaN"):
         fit([good * np.nan, good], [Y, BAD_Y])
     fit([good, good], [Y, Y])
     assert int(model.optimizer.iterations) == 2

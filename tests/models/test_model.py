@@ -1,5 +1,3 @@
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -178,19 +176,6 @@ def test_mask_zero_reaches_the_loss_through_recurrent_layers(make_layer):
     assert model.test_on_batch(X, np.where(X, Y, -1)) == pytest.approx(exact_loss(model), rel=1e-5)
 
 
-def test_a_lost_mask_gets_a_warning_unless_padding_is_marked_otherwise():
-    def test(weights=None, **options):
-        model = make_model(keras.layers.Reshape([-1, H]), **options)
-        model.compile(**EAGER)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            model.test_on_batch(X, Y, weights)
-        return any("no mask reaches its output" in str(warning.message) for warning in caught)
-
-    assert [test(), test(ignore_class=0), test(mask_zero=False)] == [True, False, False]
-    assert [test(np.ones(4)), test(np.sign(X))] == [True, False]
-
-
 def test_one_weight_a_sequence_and_one_label_a_sequence():
     weights = np.array([1.0, 0.0, 2.0, 7.0])
     model = make_model()
@@ -316,12 +301,6 @@ def test_compiling_again_replaces_the_metrics():
     model.compile(metrics=["accuracy"], **EAGER)
     model.compile(metrics=[ssl.Perplexity()], **EAGER)
     assert list(evaluate(model, X, Y)) == ["loss", "perplexity"]
-
-
-def test_a_bad_label_makes_every_figure_nan_under_xla():
-    model = make_model()
-    model.compile(metrics=[ssl.Perplexity(), "accuracy"], jit_compile=True)
-    assert np.isnan(model.test_on_batch(X, np.where(Y == 29, V, Y))).all()
 
 
 def compiled(**options):

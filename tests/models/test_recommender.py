@@ -125,12 +125,14 @@ def test_class_zero_is_an_item_if_the_inputs_are_shifted():
     assert sorted(found[0].numpy()) == list(range(-1, V - 1))
 
 
-def test_it_warns_of_padding_that_no_mask_marks(tmp_path):
-    server = make_recommender(mask_zero=False).recommender(2)
-    with pytest.warns(UserWarning, match="the input there is padding"):
-        server.predict(X, verbose=0)
-    with pytest.warns(UserWarning, match="Pad the histories that you serve on the left"):
-        server.export(tmp_path, verbose=False)
+def test_padding_that_no_mask_marks_is_refused_by_the_export_too(tmp_path):
+    model, (left, _) = make_recommender(mask_zero=False, ignore_class=0), make_histories(left=True)
+    model.recommender(4).export(tmp_path, verbose=False)
+    served = tf.saved_model.load(tmp_path)
+    for serve in (model.recommender(4).predict_on_batch, served.serve):
+        assert_serves(serve(left), model, left)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="ends in padding"):
+            serve(X)
 
 
 def test_bad_arguments_are_refused():

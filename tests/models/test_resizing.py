@@ -20,6 +20,10 @@ def trained(model, optimizer=None):
     return model
 
 
+def logits_of(model):
+    return np.asarray(model.head(model(X, logits=False)))
+
+
 def positions(x):
     return x + tf.cast(tf.range(tf.shape(x)[1]), x.dtype)[:, None]
 
@@ -62,8 +66,8 @@ MODELS = {
 @pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
 def test_old_logits_stay_and_new_classes_start_at_their_mean_and_learn(make):
     model = trained(make())
-    before, bigger = np.asarray(model(X)), ssl.resize_vocabulary(model, BIGGER)
-    after, usual = np.asarray(bigger(X)), before[0, 0] > -1e29
+    before, bigger = logits_of(model), ssl.resize_vocabulary(model, BIGGER)
+    after, usual = logits_of(bigger), before[0, 0] > -1e29
     np.testing.assert_allclose(after[..., :V], before, atol=1e-5)
     np.testing.assert_allclose(after[..., -1], before[..., usual].mean(-1), atol=1e-5)
     assert bigger.to_model()(X).shape[-1] == BIGGER and bigger.optimizer.iterations == 1
@@ -73,7 +77,7 @@ def test_old_logits_stay_and_new_classes_start_at_their_mean_and_learn(make):
     for _ in range(4):
         bigger.train_on_batch(x, y)
     assert bigger.evaluate(x, y, verbose=0)[0] < first["loss"] and "ndcg_at_5" in first
-    np.testing.assert_array_equal(model(X), before)
+    np.testing.assert_array_equal(logits_of(model), before)
 
 
 @pytest.mark.parametrize(
@@ -100,11 +104,16 @@ def test_the_next_step_is_that_of_the_old_model(optimizer):
     np.testing.assert_allclose(bigger.head.embeddings.numpy()[V:], new_rows, atol=1e-6)
 
 
-def test_new_rows_owe_no_weight_decay_for_earlier_steps():
+@pytest.mark.parametrize("among_several", {False, hasattr(keras.optimizers, "OptimizerMap")})
+def test_new_rows_owe_no_weight_decay_for_earlier_steps(among_several):
     optimizer = ssl.RowAdam(0.1, weight_decay=1.0)
+    if among_several:
+        by_path = keras.optimizers.OptimizerMap(keras.optimizers.SGD(), {".*embeddings": optimizer})
+        optimizer = keras.optimizers.MultiOptimizer(by_path)
     bigger = ssl.resize_vocabulary(trained(make_recommender(), optimizer), BIGGER)
     table, row = bigger.head.embeddings, bigger.head.embeddings.numpy()[V]
-    bigger.optimizer.apply([tf.IndexedSlices(tf.zeros([1, H]), tf.constant([V]))], [table])
+    optimizer = bigger.optimizer.optimizers[0] if among_several else bigger.optimizer
+    optimizer.apply([tf.IndexedSlices(tf.zeros([1, H]), tf.constant([V]))], [table])
     np.testing.assert_allclose(table.numpy()[V], 0.9 * row, 1e-5)
 
 
@@ -185,6 +194,20 @@ def test_into_must_give_the_same_logits():
 def test_a_size_that_the_config_hides_or_has_twice_is_refused(arguments, reason):
     with pytest.raises(ValueError, match=f"{reason}.* pass it as `into`"):
         ssl.resize_vocabulary(trained(subclassed(*arguments)), BIGGER)
+
+
+def test_a_tower_over_attributes_needs_those_of_the_new_items():
+    model = with_features(np.arange(V * 3.0).reshape(V, 3) % 4)
+    with pytest.raises(ValueError, match=r"whole numbers, such as attributes.* pass it as `into`"):
+        ssl.resize_vocabulary(model, BIGGER)
+
+
+@pytest.mark.parametrize("position", [0, -1], ids=["embedding", "last layer"])
+def test_a_table_with_lora_is_refused(position):
+    trainer = converted(keras.layers.Dense(V))
+    trainer.to_model().layers[position].enable_lora(2)
+    with pytest.raises(ValueError, match="Resize the model before `enable_lora`"):
+        ssl.resize_vocabulary(trainer, BIGGER)
 
 
 def test_bad_arguments_are_refused():

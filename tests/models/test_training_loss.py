@@ -93,13 +93,14 @@ def test_few_steps_score_exactly_and_each_epoch_starts_with_one():
     assert int(exact_calls) == calls + 2
 
 
-def test_a_nan_is_logged_at_once_and_then_forgotten():
+def test_a_nan_is_reported_at_once_and_then_forgotten():
     model, x, y = long_epoch()
     bias = model.head.bias.numpy()
     weights = model.get_weights()
     model.train_on_batch(x[:8], y[:8])
     model.head.bias.assign(bias * np.nan)
-    assert np.isnan(model.train_on_batch(x[:8], y[:8]))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="met NaN"):
+        model.train_on_batch(x[:8], y[:8])
     model.set_weights(weights)
     model.reset_metrics()
     assert np.isfinite(model.train_on_batch(x[:8], y[:8]))

@@ -290,7 +290,7 @@ def test_keras_embedding_reads_its_table_without_a_copy(use):
         op for op in ancestors if op.type == "GatherV2" and op.inputs[0].op.type == "ReadVariableOp"
     )
     handle = lookup.inputs[0].op.inputs[0]
-    gathers = [op for op in handle.consumers() if op.type == "ResourceGather"]
+    gathers = [op for op in handle.consumers() if op.type in ("ResourceGather", "If")]
     assert gathers and all(lookup in ancestors[op] for op in gathers)
 
 

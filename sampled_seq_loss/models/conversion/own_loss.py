@@ -47,7 +47,8 @@ def read_own_loss(
     ids = np.unique(np.arange(-_END_IDS, _END_IDS) % vocab_size).astype(np.int32)
     labels = np.resize(ids, [sizes[0] * copies, *sizes[1:]])
     try:
-        trials = [_try(loss, labels, vocab_size, ending, seed) for seed in (0, 1)]
+        with keras.StatelessScope([(x, x) for x in model.weights if x.regularizer]):
+            trials = [_try(loss, labels, vocab_size, ending, seed) for seed in (0, 1)]
     except (TypeError, ValueError, LookupError, AttributeError, tf.errors.OpError) as error:
         _refuse(model, f"it fails on ids and the model's outputs: {str(error)[:300]}")
     ignored = np.unique(labels[~trials[0].counts]).tolist()
@@ -118,7 +119,7 @@ def _try(loss: Loss, labels: np.ndarray, vocab_size: int, ending: Ending, seed: 
     rng, hot = np.random.default_rng(seed), tf.one_hot(labels, vocab_size)
     margins = rng.uniform(0, 3, [*labels.shape, 1]) + 3 * seed
     logits = tf.cast(rng.standard_normal(hot.shape, np.float32) / 2 + 1, tf.float32) + hot * margins
-    with keras.StatelessScope(), tf.GradientTape() as tape:
+    with tf.GradientTape() as tape:
         tape.watch(logits)
         value = loss(labels, keras.activations.get(ending)(logits))
     gradient = tape.gradient(value, logits, unconnected_gradients="zero")

@@ -15,7 +15,7 @@ from sampled_seq_loss.base.private_apis import (
     intercepting_calls,
     keras_mask,
     layers_of,
-    set_keras_mask,
+    mask_dropping_layers,
     unwrap_variable,
 )
 from sampled_seq_loss.base.types import Nested
@@ -73,10 +73,8 @@ class _Trial:
     ) -> object:
         if layer is self.final.layer and self.final.projects(kwargs):
             self.states.append(first_argument(args, kwargs))
-            self.mask, result = mask_given(args, kwargs), tf.identity(self.logits)
-            result = self.final.finish(result)
-            set_keras_mask(result, tf.ones(result.shape[:-1], tf.bool))
-            return result
+            self.mask = mask_given(args, kwargs)
+            return self.final.finish(tf.identity(self.logits))
         if self.states:
             self.later_layers.append(layer)
         return call(*args, **kwargs)
@@ -144,7 +142,9 @@ def _try(
     if curve is None:
         final.refuse(f"{trial.culprit()} changes them{' in training' if training else ''}")
     of_rest = of_matrix.gradient([*trial.states, *scope.losses], matrix)
-    reads_matrix, keeps_mask = any(x is not None for x in of_rest), keras_mask(result) is not None
+    reads_matrix = any(x is not None for x in of_rest)
+    is_deleted = trial.mask is not None and keras_mask(result) is None
+    keeps_mask = not is_deleted or final.layer in mask_dropping_layers(model)
     return Tail(curve.ending, added, reads_matrix, keeps_mask, 1 / curve.scale, curve.cap)
 
 

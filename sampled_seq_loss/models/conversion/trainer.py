@@ -19,6 +19,7 @@ from sampled_seq_loss.models.conversion.shared_head import SharedHead
 from sampled_seq_loss.models.conversion.trunk import Trunk
 from sampled_seq_loss.models.model import SequenceModel
 from sampled_seq_loss.models.model_inputs import Specs, declared_inputs, serving_signature
+from sampled_seq_loss.models.step_functions import Logs
 from sampled_seq_loss.optimizers.decay import (
     exclude_positions,
     undecayed_positions,
@@ -115,7 +116,7 @@ def from_model(
             "`from_model` keeps the logits and the weights of `model`, so `head_options` must be "
             f"among {_HEAD_OPTIONS}. Received: {refused}."
         )
-    with model.distribute_strategy.scope(), keras.RematScope(mode=None):
+    with model.distribute_strategy.scope():
         trunk, options = probe(model, projection, example, output, replace_loss)
         final = trunk.final
         head = SharedHead(
@@ -135,6 +136,7 @@ def from_model(
             seen=seen,
             check_finite=check_finite,
             dtype=model.dtype_policy,
+            name="trainer",
         )
         head.check_logits()
     return trainer
@@ -179,6 +181,23 @@ class Trainer(SequenceModel):
         if logits and tf.executing_eagerly():
             self._kept_table.release()
         return (self.body.model if logits else self.body)(inputs, training=training)
+
+    def train_step(self, data: Nested) -> Logs:
+        """Outside `fit` and `train_on_batch`, a step itself fills the cache and writes it back."""
+        cache, replica = self._kept_table, tf.distribute.get_replica_context()
+        if cache.is_filled:
+            return super().train_step(data)
+        try:
+            replica.merge_call(cache.fill)
+            logs = super().train_step(data)
+            replica.merge_call(lambda _: cache.release())
+        finally:
+            cache.is_filled = False
+        return logs
+
+    def _unsaved_variables(self) -> dict[str, tf.Variable]:
+        cache = self.head.cache
+        return super()._unsaved_variables() | ({"cache": cache.table.value} if cache else {})
 
     def to_model(self) -> keras.Model:
         """The model that `from_model` was given."""

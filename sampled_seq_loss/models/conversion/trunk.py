@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.keras_objects import restore, serializable
 from sampled_seq_loss.base.private_apis import (
+    Interceptor,
     calls_in,
     first_argument,
     graph_of,
@@ -79,6 +80,10 @@ class Trunk(keras.Model):
 
     def compute_mask(self, inputs: Nested, mask: Nested) -> None:
         """Adds no mask to that of the states."""
+
+    def rematerialized_call(self, call: Interceptor, *args: Any, **kwargs: Any) -> Interceptor:
+        """A `RematScope` applies to the model's layers alone."""
+        return call
 
     def compute_output_spec(self, inputs: Specs, training: bool | None = None) -> keras.KerasTensor:
         width = self.final.matrix.shape[0 if self.final.is_transposed else 1]
@@ -153,7 +158,8 @@ def approach_to(final: FinalLayer, layer: keras.Layer) -> Approach:
     )
     arguments, inside = [list(last.args), dict(last.kwargs)], approach_to(final, last.layer)
     needed = {id(x): x for x in keras.tree.flatten(arguments) if isinstance(x, keras.KerasTensor)}
-    before = keras.Model(graph.input, list(needed.values()), name=layer.name)
+    with keras.RematScope(mode=None):
+        before = keras.Model(graph.input, list(needed.values()), name=layer.name)
     if graph is not layer:  # A Sequential takes other lengths than the one that it was built on.
         before.input_spec = None
 

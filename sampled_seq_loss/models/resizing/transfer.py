@@ -42,6 +42,7 @@ def transfer_weights(old: SequenceModel, new: SequenceModel, keeps_frozen: bool)
     usual_classes, head = _usual_classes(old), new.head
     tables = [head.embeddings] if head.tower is None else head.tower.trainable_weights
     tables += getattr(final_layer_of(new), "weights", [])
+    of_items = {id(x) for part in (new.body, head.tower) for x in getattr(part, "weights", ())}
     for one, other, axis in zip(old.weights, new.weights, _grown_axes(old, new), strict=True):
         other.trainable, values = one.trainable, one.numpy()
         if axis is None:
@@ -61,10 +62,10 @@ def transfer_weights(old: SequenceModel, new: SequenceModel, keeps_frozen: bool)
             or not np.array_equal(rows, rows // 1)
         ):
             grown[first:] = _mean(rows, usual)
-        elif any(other is x for x in getattr(new.likely, "weights", ())):
-            grown[first:] = 0  # Any class may be a likely one.
-        else:
+        elif id(other) in of_items:
             raise ValueError(f"{one.path!r} has whole numbers, such as attributes, for each class.")
+        else:
+            grown[first:] = 0  # No count yet; and any class may be a likely one.
         other.assign(np.moveaxis(grown, 0, axis))
     if isinstance(head.sampler, LearnedUnigramSampler) and head.vocab_size > old.head.vocab_size:
         count_new_classes(head.sampler, old.head.vocab_size)

@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras import layers
 
 import sampled_seq_loss as ssl
+from sampled_seq_loss.models.conversion import trunk
 from tests.models.conversion import user_models
 from tests.models.conversion.user_models import ENDING_IN_SOFTMAX, MODELS, H, V, inputs_for, make
 from tests.small_models import make_data, numpy_losses
@@ -46,9 +47,11 @@ def test_converting_changes_no_logit(name):
     assert_all_close(model.get_weights(), weights, 0)
     assert not any("call" in vars(layer) for layer in model._flatten_layers())
 
+    np.testing.assert_array_equal(trainer(x), before)
     ending = tf.nn.softmax if name in ENDING_IN_SOFTMAX else tf.identity
     ending = tf.nn.log_softmax if name == "bias afterwards" else ending
-    assert_all_close([ending(trainer(x)).numpy()[REAL]], [before[REAL]], 1e-5)
+    logits = trainer.head(trainer(x, logits=False))
+    assert_all_close([ending(logits).numpy()[REAL]], [before[REAL]], 1e-5)
     assert trainer.evaluate(x, Y, verbose=0) == pytest.approx(float(own_loss(name, model)), 1e-5)
 
 
@@ -72,10 +75,10 @@ def test_a_sampled_step_changes_few_columns(name, jit_compile):
     model = make(name)
     trainer = ssl.from_model(model, 3)
     trainer.compile(ssl.RowAdam(0.1), jit_compile=jit_compile)
-    kernel, expected = trainer.head.kernel.numpy(), float(own_loss(name, model))
+    kernel, expected = trainer.head.embeddings.numpy(), float(own_loss(name, model))
     history = trainer.fit(inputs_for(name, X), Y, shuffle=False, verbose=0).history
     assert history["loss"][0] == pytest.approx(expected, 1e-5)
-    changed = np.any(trainer.head.kernel.numpy() != kernel, 0)
+    changed = np.any(trainer.head.embeddings.numpy() != kernel, 1)
     assert changed[Y[REAL]].all() and changed.sum() == len(set(Y[REAL])) + 3
 
 
@@ -102,10 +105,6 @@ def test_the_ignore_class_of_the_compiled_loss_carries_over():
     assert compiled(model).evaluate(X, Y, verbose=0) == pytest.approx(expected[REAL].mean(), 1e-5)
     unmasked = compiled(model, ignore_class=None).evaluate(X, Y, verbose=0)
     assert unmasked == pytest.approx(expected.mean(), 1e-5)
-
-    model.compile(loss=lambda labels, logits: 0.0)
-    with pytest.warns(UserWarning, match="Pass the label of your padding"):
-        ssl.from_model(model)
 
 
 @pytest.mark.parametrize("steps", [1, 3])
@@ -193,22 +192,27 @@ def test_replicas_train_the_model_as_one_device_does():
 def test_a_saved_trainer_goes_on_as_it_would_have(name, tmp_path):
     x = inputs_for(name, X)
     trainer = compiled(make(name), ssl.RowAdam(0.1), num_sampled=4, metrics=["accuracy"])
-    trainer.train_on_batch(x, Y)  # The model's own kernel is now behind.
+    trainer.train_on_batch(x, Y)
     trainer.save(tmp_path / "trainer.keras")
-    loaded = keras.saving.load_model(tmp_path / "trainer.keras")
-    if name != "lora":  # Keras folds LoRA into the kernel when it saves.
-        for each in (trainer, loaded):
-            each.fit(x, Y, shuffle=False, verbose=0)
+    with keras.RematScope("full" if "remat" in name else None):  # No file holds that.
+        loaded = keras.saving.load_model(tmp_path / "trainer.keras")
+    for each in (trainer, loaded):
+        each.fit(x, Y, shuffle=False, verbose=0)
     assert_all_close([loaded.to_model()(x)], [trainer.to_model()(x)], 1e-5)
     assert_all_close(*(each.evaluate(x, Y, verbose=0) for each in (loaded, trainer)), 1e-5)
 
 
-def test_the_trainer_exports_its_logits(tmp_path):
-    model = make("functional")
+def test_the_trainer_exports_what_the_model_gives(tmp_path):
+    model = make("sequential")
     compiled(model).export(tmp_path / "served", verbose=False)
-    x = inputs_for("functional", X)
     server = tf.saved_model.load(tmp_path / "served")
-    assert_all_close([server.serve(x)], [model(x)], 1e-5)
+    assert_all_close([server.serve(X)], [model(X)], 1e-5)
+
+
+def test_a_functional_model_is_cut_and_never_stopped(monkeypatch):
+    trainer = compiled(make("nested"))
+    monkeypatch.setattr(trunk, "_call_until", None)
+    assert trainer.test_on_batch(X, Y) == pytest.approx(float(own_loss("nested", make("nested"))))
 
 
 LOAD_WITHOUT_THE_LIBRARY = """

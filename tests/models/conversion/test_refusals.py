@@ -46,13 +46,33 @@ def add_loss_afterwards(self, states, training):
     return logits
 
 
-def two_outputs():
-    model = after_logits()
-    return keras.Model(model.inputs, [model.outputs[0], model.layers[0].output], name="two")
+def loss_of_another_output():
+    inputs = user_models.ids()
+    states = layers.Embedding(V, H)(inputs)
+    outputs = (
+        layers.Dense(V, name="last")(states),
+        layers.Dense(1, activity_regularizer="l2")(states),
+    )
+    model = keras.Model(inputs, outputs)
+    model.compile(loss=[keras.losses.SparseCategoricalCrossentropy(True), None])
+    return model
+
+
+class OnlyAStep(keras.Model):
+    def train_step(self, data):
+        return {}
 
 
 REFUSED = {
-    "scaled": (lambda: after_logits(layers.Rescaling(1.01, name="scale")), "'scale' changes"),
+    "reversed": (lambda: after_logits(layers.Rescaling(-1.0, name="scale")), "'scale' changes"),
+    "by class": (
+        lambda: after_logits(layers.Rescaling(np.linspace(1, 1.1, V), name="scale")),
+        "'scale' changes",
+    ),
+    "another cap": (
+        lambda: after_logits(layers.Activation("softsign", name="cap")),
+        "'cap' changes",
+    ),
     "clipped": (lambda: after_logits(layers.ReLU(100, 1.0, name="clip")), "'clip' changes"),
     "dropout": (lambda: after_logits(layers.Dropout(0.1, name="drop")), "'drop'.* in training"),
     "normalised": (lambda: after_logits(layers.LayerNormalization(name="n")), "'n' changes"),
@@ -79,7 +99,8 @@ REFUSED = {
         "its equation",
     ),
     "no layer": (lambda: ending_in(layers.Conv1D(V, 1, name="conv")), "last layer is 'conv'"),
-    "two outputs": (two_outputs, "one output.*'two'"),
+    "another output's loss": (loss_of_another_output, "'last'.*or for another output"),
+    "no call": (OnlyAStep, "(?s)must have a `call`.*class Forward"),
     "learned scale": (finishing(lambda m, x, _: m.last(x) * m.scale), "'last'.*'odd' changes"),
     "second bias": (finishing(lambda m, x, _: m.last(x) + m.other), "'last'.*'odd' changes"),
     "twice": (finishing(lambda m, x, _: m.last(x) + 0 * m.last(x)), "'last'.* 2 times"),
@@ -133,7 +154,7 @@ def test_projection_names_the_layer():
     inner = layers.Dense(V, name="inner")
     model = ending_in(layers.TimeDistributed(inner, name="outer"))
     for projection in ("inner", "outer", inner):
-        assert ssl.from_model(model, projection=projection).head.kernel is inner.kernel
+        assert ssl.from_model(model, projection=projection).head.bias is inner.bias
     with pytest.raises(ValueError, match=r"`projection`.*'absent', which fits 0"):
         ssl.from_model(model, projection="absent")
     with pytest.raises(ValueError, match=f"{model.layers[1].name!r}"):
@@ -150,12 +171,3 @@ def test_an_example_stands_in_for_inputs_that_cannot_be_guessed():
     with pytest.raises(ValueError, match="Pass a batch of real inputs as `example`"):
         ssl.from_model(model)
     np.testing.assert_allclose(ssl.from_model(model, example=x)(x), expected, atol=1e-6)
-
-
-def test_a_training_step_of_its_own_gets_a_warning():
-    class Own(Subclassed):
-        def compute_loss(self, *args, **kwargs):
-            return 0.0
-
-    with pytest.warns(UserWarning, match="its own `compute_loss`"):
-        ssl.from_model(called(Own))

@@ -111,6 +111,15 @@ class TiedToKernel(Subclassed):
         return self.last(self.add(states, tf.transpose(self.last.kernel)[3]))
 
 
+@register
+class Plain(Subclassed):
+    """Adds no loss, which a rematerialised call cannot."""
+
+    def call(self, inputs):
+        source, target = inputs
+        return self.last(self.add(self.target(target), self.source(source)))
+
+
 def called(kind):
     model = kind()
     model((np.ones([2, 3], np.int32),) * 2)
@@ -137,6 +146,25 @@ def regularised():
     return ending_in(first, layers.Dense(V, kernel_constraint=limit, **rules))
 
 
+def scaled_and_capped():
+    """As Gemma's family does after its last layer."""
+    inputs = ids()
+    return keras.Model(inputs, keras.ops.tanh(layers.Dense(V)(embedding()(inputs)) * 4.5) * 2)
+
+
+def rematerialised(make_model):
+    with keras.RematScope("full"):
+        return make_model()
+
+
+def quantised_with_lora():
+    model = ending_in(layers.Dense(V, use_bias=False))
+    for layer in model.layers[:-1]:
+        layer.quantize("int8")
+        layer.enable_lora(2)
+    return model
+
+
 def einsum(equation):
     return ending_in(layers.EinsumDense(equation, (None, V), bias_axes="d"))
 
@@ -156,17 +184,29 @@ MODELS = {
     "lora": with_lora,
     "frozen": frozen,
     "regularised": regularised,
+    "scaled and capped": scaled_and_capped,
+    "scaled into a softmax": lambda: ending_in(
+        layers.Dense(V), layers.Rescaling(H**-0.75), layers.Activation("softmax")
+    ),
+    "capped by the layer": lambda: ending_in(layers.Dense(V, "tanh"), layers.Rescaling(30.0)),
+    "rematerialised": lambda: rematerialised(lambda: ending_in(layers.Dense(V))),
+    "rematerialised subclass": lambda: rematerialised(lambda: called(Plain)),
+    "quantised with lora": quantised_with_lora,
 }
 if hasattr(layers, "ReversibleEmbedding"):  # Keras 3.10 has none.
     MODELS["tied"] = lambda: reversible(logit_soft_cap=2.0)
     MODELS["untied"] = lambda: reversible(tie_weights=False)
-ENDING_IN_SOFTMAX = {"sequential", "no bias", "nested", "recurrent"}
+ENDING_IN_SOFTMAX = {"sequential", "no bias", "nested", "recurrent", "scaled into a softmax"}
 
 
 def make(name):
     """The same weights at every call, none of them zero."""
     model, rng = MODELS[name](), np.random.default_rng(0)
-    model.set_weights([rng.normal(0, 0.7, x.shape) for x in model.weights])
+    for x in model.weights:
+        values = rng.normal(0, 0.7, x.shape)
+        x.assign(
+            values * 40 if x.dtype == "int8" else abs(values) + 30 if "scale" in x.name else values
+        )
     return model
 
 
@@ -176,4 +216,5 @@ def inputs_for(name, target):
     if name == "functional":
         return {"source": source, "target": target}
     paired = ("encoder and decoder", "subclassed", "bias afterwards", "tied to the kernel")
+    paired += ("rematerialised subclass",)
     return (source, target) if name in paired else target
