@@ -65,19 +65,20 @@ class Unguarded(sampled_seq_loss.SequenceModel):
         with tf.GradientTape() as tape:
             loss = self.head.loss(labels, self(inputs, training=True, logits=False))
         variables = self.trainable_weights
-        self.optimizer.apply(tape.gradient(loss, variables), variables)
+        # Keras's own method, since that of `RowAdam` looks at the gradients first.
+        keras.optimizers.Optimizer.apply(self.optimizer, tape.gradient(loss, variables), variables)
         return {"loss": loss}
 
 
-def compiled_pair() -> list[Contender]:
-    """The body of `fit_pair` under XLA, where the step must look out for bad input itself."""
+def guarded_pair(jit_compile: bool) -> list[Contender]:
+    """The body of `fit_pair`, with the check that every step has and without it."""
     labels = make_inputs().labels
 
     def step(kind: type[sampled_seq_loss.SequenceModel]) -> Contender:
         embed = keras.layers.Embedding(VOCAB_SIZE, HIDDEN_SIZE)
         body = keras.Sequential([embed, keras.layers.Dense(HIDDEN_SIZE)])
         model = kind(body, make_head())
-        model.compile(sampled_seq_loss.RowAdam(), jit_compile=True)
+        model.compile(sampled_seq_loss.RowAdam(), jit_compile=jit_compile)
         model(labels[:1])
         return lambda: model.train_on_batch(labels, labels)
 
@@ -123,7 +124,8 @@ def main(_: list[str]) -> None:
             ("ctc_loss / tf.nn.ctc_loss", 3, ctc_pair),
             ("check_finite in SequenceModel / without", 150, fit_pair),
             ("check_finite in a custom step / without", 150, loop_pair),
-            ("XLA step that skips bad input / one that cannot", 150, compiled_pair),
+            ("step that skips bad input / one that cannot", 150, lambda: guarded_pair(False)),
+            ("the same step under XLA", 150, lambda: guarded_pair(True)),
         ]
     )
 

@@ -1,4 +1,9 @@
-"""A step through `from_model`, over one of a `SequenceModel`: `python benchmarks/conversion.py`."""
+"""Training through `from_model`, over a `SequenceModel`: `python benchmarks/conversion.py`."""
+
+import functools
+import pathlib
+import tempfile
+from collections.abc import Callable
 
 import keras
 import tensorflow as tf
@@ -10,14 +15,32 @@ from measuring.timing import Contender
 from workloads.inputs import LossInputs, make_inputs
 from workloads.losses import NUM_SAMPLED, SAMPLER
 
-SAMPLERS: dict[str, tuple[sampled_seq_loss.Sampler, int]] = {  # With the rounds of each.
-    "static": (SAMPLER, 200),
-    "guided": (sampled_seq_loss.GuidedSampler(), 30),
+Callbacks = Callable[[pathlib.Path], list[keras.callbacks.Callback]]
+
+
+def of_keras(folder: pathlib.Path) -> list[keras.callbacks.Callback]:
+    checkpoint = keras.callbacks.ModelCheckpoint(folder / "model.keras")
+    return [checkpoint, keras.callbacks.TensorBoard(str(folder), update_freq=1, write_graph=False)]
+
+
+def of_the_user(_: pathlib.Path) -> list[keras.callbacks.Callback]:
+    return [keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)]
+
+
+# The sampler, the steps of a turn, and the callbacks of `fit`, or None for `train_on_batch`.
+CASES: dict[str, tuple[sampled_seq_loss.Sampler, int, Callbacks | None]] = {
+    "fit": (SAMPLER, 200, lambda _: []),
+    "fit, guided": (sampled_seq_loss.GuidedSampler(), 15, lambda _: []),
+    "fit with ModelCheckpoint and TensorBoard": (SAMPLER, 200, of_keras),
+    "fit with a user's batch callback": (SAMPLER, 30, of_the_user),
+    "train_on_batch": (SAMPLER, 30, None),
 }
 
 
-def make_step(inputs: LossInputs, sampler: sampled_seq_loss.Sampler, converts: bool) -> Contender:
-    """The body does nothing, so that it hides no cost. Each step returns the table."""
+def make_model(
+    inputs: LossInputs, sampler: sampled_seq_loss.Sampler, converts: bool
+) -> sampled_seq_loss.SequenceModel:
+    """The body does nothing, so that it hides no cost."""
     vocab_size, hidden_size = inputs.table.shape
     body = [keras.Input([None, hidden_size]), keras.layers.Identity()]
     if converts:
@@ -29,26 +52,38 @@ def make_step(inputs: LossInputs, sampler: sampled_seq_loss.Sampler, converts: b
         model = sampled_seq_loss.SequenceModel(keras.Sequential(body), head)
         head.embeddings.assign(inputs.table)
     model.compile(sampled_seq_loss.RowAdam(), jit_compile=False)
-    model.make_train_function()
+    return model
+
+
+def make_turn(
+    model: keras.Model,
+    inputs: LossInputs,
+    steps: int,
+    callbacks: Callbacks | None,
+    folder: pathlib.Path,
+) -> Contender:
+    """A whole `fit` of one epoch, so that filling the cache and writing it back count too."""
     batch = inputs.hidden, inputs.labels, inputs.weights
-    batches = iter(tf.data.Dataset.from_tensors(batch).repeat())
-
-    def step() -> keras.Variable:
-        float(model.train_function(batches)["loss"])  # What `fit` calls for each batch.
-        return model.head.embeddings
-
-    return step
+    if callbacks is None:
+        return lambda: [model.train_on_batch(*batch) for _ in range(steps)]
+    batches = tf.data.Dataset.from_tensors(batch).repeat(steps)
+    return functools.partial(
+        model.fit, batches, shuffle=False, verbose=0, callbacks=callbacks(folder)
+    )
 
 
 def main(_: list[str]) -> None:
-    timing.check_only(SAMPLERS)
+    timing.check_only(CASES)
     inputs = make_inputs()
     print(f"{on_tensorflow.describe_machine()}; Keras {keras.__version__}")
     print("A step through from_model / of a SequenceModel made by hand; medians.")
-    for name in filter(timing.is_selected, SAMPLERS):
-        sampler, rounds = SAMPLERS[name]
-        pair = [make_step(inputs, sampler, converts) for converts in (True, False)]
-        timing.show(name, timing.compare(pair, timing.scaled(rounds)))
+    for name in filter(timing.is_selected, CASES):
+        sampler, steps, callbacks = CASES[name]
+        with tempfile.TemporaryDirectory() as folder:
+            models = [make_model(inputs, sampler, converts) for converts in (True, False)]
+            pair = [make_turn(x, inputs, steps, callbacks, pathlib.Path(folder)) for x in models]
+            first, second, ratio = timing.compare(pair, timing.scaled(5))
+        timing.show(name, timing.Medians(first / steps, second / steps, ratio))
 
 
 if __name__ == "__main__":

@@ -245,9 +245,12 @@ def test_the_logged_loss_is_compared_with_that_of_the_same_batches():
     assert logged == pytest.approx(exact, 1e-3) and exact < np.log(200) - 0.01
 
 
-def test_the_converted_model_and_the_one_made_by_hand_take_the_same_step(inputs):
-    sampler, _ = conversion.SAMPLERS["static"]
-    one, other = (conversion.make_step(inputs, sampler, x)().numpy() for x in (True, False))
+def test_the_converted_model_and_the_one_made_by_hand_take_the_same_step(inputs, tmp_path):
+    sampler, _, callbacks = conversion.CASES["fit with ModelCheckpoint and TensorBoard"]
+    models = [conversion.make_model(inputs, sampler, converts) for converts in (True, False)]
+    for model in models:
+        conversion.make_turn(model, inputs, 1, callbacks, tmp_path)()
+    one, other = (model.head.embeddings.numpy() for model in models)
     assert np.abs(one - inputs.table.numpy()).max() > 1e-4
     np.testing.assert_allclose(one, other, atol=1e-7)
 

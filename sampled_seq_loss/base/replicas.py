@@ -53,14 +53,17 @@ def call_unless(
 ) -> None:
     """Calls `function` unless `condition` holds on any replica, in a branch that all share."""
 
-    def decide(strategy: tf.distribute.Strategy, flag: tf.Tensor, argument: Structure) -> None:
-        def call() -> None:
-            strategy.extended.call_for_each_replica(function, args=(argument,))
+    def call(argument: Structure) -> None:
+        function(argument)
 
-        tf.cond(strategy.experimental_local_results(flag)[0] > 0, lambda: None, call)
+    def decide(strategy: tf.distribute.Strategy, flag: tf.Tensor, argument: Structure) -> None:
+        def call_all() -> None:
+            strategy.extended.call_for_each_replica(call, args=(argument,))
+
+        tf.cond(strategy.experimental_local_results(flag)[0] > 0, lambda: None, call_all)
 
     if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
-        tf.cond(condition, lambda: None, lambda: (function(argument), None)[1])
+        tf.cond(condition, lambda: None, lambda: call(argument))
         return
     flag = sum_over_replicas(tf.cast(condition, tf.float32))
     tf.distribute.get_replica_context().merge_call(decide, args=(flag, argument))

@@ -58,12 +58,12 @@ class BatchReader:
     def read(
         self,
         x: Nested,
-        y: RaggedLike,
+        labels: RaggedLike,
         sample_weight: RaggedLike | None,
         hidden: DenseOrRagged,
         training: bool,
     ) -> Batch:
-        y = _with_known_rank(as_tensor("y", y, ragged=True), len(hidden.shape))
+        y = _with_known_rank(as_tensor("y", labels, ragged=True), len(hidden.shape))
         weights = from_sample_weight(_with_known_rank(sample_weight, 2))
         options, has_steps = {"weights": weights}, len(hidden.shape) == 3
         if has_steps and y.shape.rank == 1:
@@ -131,7 +131,7 @@ def _lengths(values: DenseOrRagged) -> tf.Tensor:
     return values.row_lengths() if is_ragged(values) else tf.shape(values, tf.int64)[1]
 
 
-def _with_known_rank(values: RaggedLike | None, rank: int) -> RaggedLike | None:
+def _with_known_rank(values: tf.Tensor, rank: int) -> tf.Tensor:
     """Labels or weights with `rank` axes, if a dataset does not say. Missing axes get size 1."""
     if not isinstance(values, tf.Tensor) or values.shape.rank is not None:
         return values

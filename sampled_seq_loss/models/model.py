@@ -299,9 +299,11 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
     def train_on_batch(self, *args: Any, class_weight: None = None, **kwargs: Any) -> Results:
         """Makes one update. The arguments are Keras's, without `class_weight`."""
         _check_no_class_weight(class_weight)
+        super().reset_metrics()  # Keras 3.10 would report a mean with all earlier batches.
         return self._keeping_table(super().train_on_batch, *args, **kwargs)
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Results:
+        super().reset_metrics()
         return self._keeping_table(super().test_on_batch, *args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> None:

@@ -34,7 +34,11 @@ class Recording:
 
     def __init__(self, parts: Sequence[keras.Layer], keeps_outputs: bool) -> None:
         self._layers = [*dict.fromkeys(layer for part in parts for layer in layers_of(part))]
-        self._keeps_outputs, self._names, self.outputs = keeps_outputs, list[str](), []
+        self._keeps_outputs, self._names, self.outputs = (
+            keeps_outputs,
+            list[str](),
+            list[tf.Tensor](),
+        )
         self.guards: list[DeferredGuard] = []
         self.has_bad_ids: Flag = False
         # The forward pass itself updates these, with whatever it meets.

@@ -6,6 +6,7 @@ that shows that the kernel changed later.
 
 from collections.abc import Mapping
 
+import numpy as np
 import tensorflow as tf
 
 from sampled_seq_loss.base.private_apis import unwrap_variable
@@ -38,7 +39,7 @@ def _from_checkpoint(head: SharedHead, name: str) -> object:
     return fingerprints
 
 
-def _keep_the_newer(cache: KernelCache, fingerprints: TensorLike) -> None:
+def _keep_the_newer(cache: KernelCache, fingerprints: np.ndarray) -> None:
     numbers = tf.reshape(unwrap_variable(cache.kernel), [1, -1])
     if tf.bitcast(tf.fingerprint(numbers)[0], tf.int64) == fingerprints[0]:
         cache.write_back()

@@ -14,6 +14,7 @@ from sampled_seq_loss.base.private_apis import unwrap_variable
 from sampled_seq_loss.base.types import TensorLike
 from sampled_seq_loss.layers.dense_layers import for_transpose
 from sampled_seq_loss.layers.kept_table import Callbacks, KeptTable
+from sampled_seq_loss.optimizers.decay import updating_optimizers
 
 _HOOKS = [name for name in vars(keras.callbacks.Callback) if name.startswith("on_")]
 
@@ -53,10 +54,11 @@ class KernelCache(KeptTable):
 
     def among(self, callbacks: Callbacks) -> Callbacks:
         if isinstance(callbacks, keras.callbacks.CallbackList):
-            if not any(isinstance(x, _Handover) for x in callbacks.callbacks):  # Not validation.
-                callbacks = copy.copy(callbacks)
-                callbacks.callbacks = self.among(callbacks.callbacks)
-            return callbacks
+            listed: keras.callbacks.CallbackList = callbacks
+            if not any(isinstance(x, _Handover) for x in listed.callbacks):  # Not validation.
+                listed = copy.copy(listed)
+                listed.callbacks = self.among(listed.callbacks)
+            return listed
 
         def fill() -> None:
             self.fill(tf.distribute.get_strategy())
@@ -68,8 +70,14 @@ class KernelCache(KeptTable):
                 found += [_Handover(hooks, fill), callback, _Handover(hooks, self.release)]
             else:
                 found += [_Handover(hooks, self.release), callback]
-        # After either of these, `fit` may give the optimiser's variables their averages.
-        return [*found, _Handover(["on_train_begin", "on_epoch_end"], fill)]
+
+        def fill_for_averages() -> None:
+            """After either of the hooks, `fit` may end by assigning those to the cache."""
+            if any(x.use_ema for x in updating_optimizers(last.model.optimizer)):
+                fill()
+
+        last = _Handover(["on_train_begin", "on_epoch_end"], fill_for_averages)
+        return [*found, last]
 
 
 class _Handover(keras.callbacks.LambdaCallback):

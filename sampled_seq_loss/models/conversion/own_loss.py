@@ -56,7 +56,8 @@ def read_own_loss(
         _refuse(model, "it leaves out other tokens than those of one label")
     if (smoothing := _smoothing_of(*trials)) is None:
         _refuse(model, f"it gives {trials[0].value:.4g} for a batch, which is not their mean")
-    declared = getattr(compiled, "get_config", dict)().get("ignore_class")
+    config: Config = getattr(compiled, "get_config", lambda: {})()  # It may name a negative class.
+    declared = config.get("ignore_class")
     return {"ignore_class": ignored[0] if ignored else declared, "label_smoothing": smoothing}
 
 

@@ -80,11 +80,20 @@ def probe(
         _check_added_losses(model, final, approach, inputs)
         mask_source = _find_mask_source(model, approach, inputs)
         own = {} if replace_loss else read_own_loss(model, inputs, results, output, tail.ending)
-    place = finals.index(final), call.states.shape.rank, call.states.dtype.name
-    after = tail.ending, tail.added_bias, mask_source, tail.reads_matrix, tail.keeps_mask
+    cut = Cut(
+        final_layer=finals.index(final),
+        states_rank=call.states.shape.rank,
+        states_dtype=call.states.dtype.name,
+        ending=tail.ending,
+        added_bias=tail.added_bias,
+        mask_source=mask_source,
+        reads_matrix=tail.reads_matrix,
+        keeps_mask=tail.keeps_mask,
+        output_names=output.names,
+    )
     declared = declared_inputs(model)
     specs = symbolic(inputs if declared is None else declared, is_stateful(model))
-    trunk = Trunk(model, Cut(*place, *after, output.names), specs, name="trunk")
+    trunk = Trunk(model, cut, specs, name="trunk")
     return Probe(trunk, own | {"temperature": tail.temperature, "soft_cap": tail.soft_cap})
 
 

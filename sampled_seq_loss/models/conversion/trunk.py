@@ -168,7 +168,7 @@ def approach_to(final: FinalLayer, layer: keras.Layer) -> Approach:
         tensors = keras.tree.flatten(before(*args, **kwargs))
         found = dict(zip(needed, tensors, strict=True))
         args, kwargs = keras.tree.map_structure(lambda x: found.get(id(x), x), arguments)
-        return inside(args, {"training": training} | kwargs)
+        return inside(args, {"training": training, **kwargs})
 
     return approach
 

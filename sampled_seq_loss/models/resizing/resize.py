@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import require_int
-from sampled_seq_loss.base.private_apis import layers_of, learning_rate_of
+from sampled_seq_loss.base.private_apis import learning_rate_of
 from sampled_seq_loss.layers.head import SampledSoftmax
 from sampled_seq_loss.models.conversion.example_inputs import made_up
 from sampled_seq_loss.models.fine_tuning import has_lora
@@ -69,10 +69,9 @@ def resize_vocabulary(
 
 
 def _check_no_lora(model: SequenceModel) -> None:
-    for layer in filter(has_lora, layers_of(model)):
-        if any(model.head.vocab_size in x.shape for x in layer.weights) and (
-            isinstance(layer, keras.layers.Embedding) or layer is final_layer_of(model)
-        ):
+    tables = [x for x in embeddings_of(model) if x.input_dim == model.head.vocab_size]
+    for layer in [*tables, *filter(None, [final_layer_of(model)])]:
+        if has_lora(layer):
             raise ValueError(
                 "A table of `model` that grows must not have LoRA, which would leave its new rows "
                 f"frozen. Received: {layer.name!r}. Resize the model before `enable_lora`."

@@ -209,12 +209,12 @@ def by_path():
     return keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(momentum(), optimizers))
 
 
-@pytest.mark.parametrize(
-    "optimizer",
-    [lambda: keras.optimizers.Muon(0.1, exclude_layers=["last"], exclude_embeddings=True)]
-    + [by_path] * hasattr(keras.optimizers, "OptimizerMap"),
-    ids=lambda x: x.__name__,
-)
+def muon():
+    return keras.optimizers.Muon(0.1, exclude_layers=["last"], exclude_embeddings=True)
+
+
+@pytest.mark.skipif(not hasattr(keras.optimizers, "OptimizerMap"), reason="Not in Keras 3.10.")
+@pytest.mark.parametrize("optimizer", [by_path, muon], ids=["OptimizerMap", "Muon"])
 def test_an_optimiser_finds_the_cache_by_the_kernels_path(optimizer):
     model, trainer, twin = pair(optimizer)
     for one in (trainer, twin):
