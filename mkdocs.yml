@@ -68,7 +68,6 @@ nav:
           - guides/generate-sequences.md
           - guides/save-and-serve.md
           - guides/handle-errors.md
-          - guides/find-a-nan.md
   - Concepts: concepts.md
   - API reference:
       - reference/index.md

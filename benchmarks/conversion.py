@@ -66,7 +66,9 @@ def make_turn(
     batch = inputs.hidden, inputs.labels, inputs.weights
     if callbacks is None:
         return lambda: [model.train_on_batch(*batch) for _ in range(steps)]
-    batches = tf.data.Dataset.from_tensors(batch).repeat(steps)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Or `fit` ends by waiting, for seconds, until that wakes up.
+    batches = tf.data.Dataset.from_tensors(batch).repeat(steps).with_options(options)
     return functools.partial(
         model.fit, batches, shuffle=False, verbose=0, callbacks=callbacks(folder)
     )

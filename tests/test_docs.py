@@ -446,9 +446,9 @@ def check_handle_errors(page):
     np.testing.assert_allclose(page.losses, [[np.log(1000), np.nan, np.log(1000)]], rtol=1e-5)
 
 
-@checks("docs/guides/find-a-nan.md")
+@checks("docs/guides/handle-errors.md")
 def check_find_a_nan(page):
-    assert blocks("docs/guides/find-a-nan.md", "output")[0].strip() in page.printed
+    assert blocks("docs/guides/handle-errors.md", "output")[1].strip() in page.printed
     assert page.model.optimizer.iterations.numpy() == 0
     assert np.isfinite(page.loss)
 

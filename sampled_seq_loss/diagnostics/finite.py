@@ -50,14 +50,14 @@ def check_finite(
 
     Use the result in their place: then nothing that depends on them runs before the check, and
     the gradient that flows back into each tensor is checked too; for a variable's, use
-    `gradients_of`.
+    `gradients_of`. In a `tf.function`, a Keras optimiser may still count the step that failed.
 
     It does not run under XLA, which drops every op that could raise its error. There, check what
     the compiled function returns, or use `SequenceModel(check_finite=True)`.
 
     Args:
         tensors: A tensor or variable, or a nested structure of them. They may be dense, ragged or
-            `tf.IndexedSlices`. None and integers pass. The keys of a dict are their names.
+            `tf.IndexedSlices`. None and integers pass. The sorted keys of a dict are their names.
         name: That of a single tensor, or of the structure.
         mask: `[B, T]` or `[B]`, zero or False at padding, for the tensors with those leading axes.
             By default, each tensor's Keras mask.

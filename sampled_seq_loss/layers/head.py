@@ -90,7 +90,8 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
             registered function, or a registered class with `get_config` and `from_config`.
         tie_to: A `keras.layers.Embedding` whose table the layer uses, in place of its own. The
             embedding stays the owner: the table is among its variables, not the layer's. With
-            a `ReversibleEmbedding`, the layer takes its cap, and its reverse table if it has one.
+            a `ReversibleEmbedding`, the layer takes its cap, and its reverse table if it has one,
+            whose gradient is dense. It must not be quantised.
         raw_tie: Whether to score with the table of a `tie_to` whose own `call` adds more than a
             common factor or a position to its rows, or makes other logits. Otherwise it is refused.
         tower: A Keras layer from `[n]` ids to `[n, H]` vectors, which computes the table's rows.
