@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pathlib
+import shutil
 import tempfile
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -35,5 +36,7 @@ def replacing(path: PathLike, placeholder: bool = False) -> Iterator[str]:
             place = (target.parent / written.relative_to(folder)).resolve()
             if written.is_dir():
                 place.mkdir(exist_ok=True)
-            else:
-                written.replace(place)
+                continue
+            if place.exists():
+                shutil.copymode(place, written)
+            written.replace(place)

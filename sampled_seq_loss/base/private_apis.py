@@ -221,6 +221,11 @@ def first_argument(args: Sequence[object], kwargs: Mapping[str, object]) -> obje
     return next(iter([*args, *kwargs.values()]), None)
 
 
+def loss_weights_of(model: keras.Model) -> Nested:
+    """Those of a compiled model. Its public config fails if the optimiser has none."""
+    return model._compile_config.config["loss_weights"]
+
+
 def step_function_of(
     model: keras.Model, step: Callable[[Nested], Structure]
 ) -> Callable[[Iterator[Nested]], Structure]:
@@ -249,14 +254,14 @@ class ExportHook:
 
 
 class BuildHook:
-    """Replaces a private part of `keras.Model`. Needs `_build_for`."""
+    """Replaces a private part of `keras.Model`. Needs `_build_for` and `_kept_table`."""
 
     def _maybe_symbolic_build(
         self: keras.Model, iterator: EpochIterator | None = None, data_batch: Nested = None
     ) -> None:
         """Keras averages the replicas' first batches: not with unequal lengths, or workers."""
-        if iterator is not None and iterator.steps_per_epoch is None:
-            _run_each_epoch_to_its_end(iterator)
+        if iterator is not None:
+            _between_epochs(iterator, self._kept_table.release)
         if self._distribute_strategy is None:
             return
         if not self.built and iterator is not None:
@@ -267,15 +272,22 @@ class BuildHook:
                 self._build_for(keras.utils.unpack_x_y_sample_weight(data_batch)[0])
 
 
-def _run_each_epoch_to_its_end(epochs: EpochIterator) -> None:
-    """With data of unknown length, Keras stops each epoch at the length of the first."""
-    begin = epochs.data_adapter.on_epoch_begin
+def _between_epochs(epochs: EpochIterator, before_users_code: Callable[[], None]) -> None:
+    """Precedes a `PyDataset`'s hooks, and has each epoch run to the end of its data.
 
-    def begin_anew() -> None:
-        begin()
-        epochs._num_batches = epochs.data_adapter.num_batches
+    With data of unknown length, Keras stops each epoch at the length of the first.
+    """
+    adapter = epochs.data_adapter
 
-    epochs.data_adapter.on_epoch_begin = begin_anew
+    def around(hook: Callable[[], None]) -> None:
+        if hasattr(adapter, "py_dataset"):
+            before_users_code()
+        hook()
+        if epochs.steps_per_epoch is None:
+            epochs._num_batches = adapter.num_batches
+
+    for name in ("on_epoch_begin", "on_epoch_end"):
+        setattr(adapter, name, functools.partial(around, getattr(adapter, name)))
 
 
 class CheckpointHook:
@@ -324,6 +336,19 @@ class OptimizerHooks:
 def learning_rate_of(optimizer: keras.Optimizer) -> object:
     """The schedule or function itself. The public attribute gives its present value."""
     return optimizer._learning_rate
+
+
+def finalize_within(
+    optimizer: keras.Optimizer, scope: Callable[[], contextlib.AbstractContextManager[None]]
+) -> None:
+    """From now on, the optimiser gives variables their averages inside a new `scope()`."""
+    finalize = optimizer.finalize_variable_values
+
+    def within(var_list: Sequence[Variable]) -> None:
+        with scope():
+            finalize(var_list)
+
+    optimizer.finalize_variable_values = within
 
 
 def variables_of(optimizer: keras.Optimizer) -> list[keras.Variable]:

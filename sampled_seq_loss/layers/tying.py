@@ -88,6 +88,25 @@ def has_keras_lookup(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.layers.Embedding) and has_keras_call(layer)
 
 
+def looks_up_its_inputs(layer: keras.Layer) -> bool:
+    """Whether `layer` is an embedding for which an id past its last row is a mistake.
+
+    A subclass may hash its inputs first, so it is tried on the CPU, where that lookup fails.
+    """
+    if has_keras_lookup(layer) or not (isinstance(layer, keras.layers.Embedding) and layer.built):
+        return has_keras_lookup(layer)
+
+    def takes(number: int) -> bool:
+        try:
+            layer.call(tf.constant([[number]]))
+        except (TypeError, ValueError, LookupError, tf.errors.InvalidArgumentError):
+            return False
+        return True
+
+    with tf.init_scope(), tf.device("CPU:0"), keras.StatelessScope():
+        return takes(0) and not takes(layer.input_dim)
+
+
 def is_like_table(
     tie_to: keras.layers.Embedding, logits_of: Callable[[tf.Tensor], tf.Tensor]
 ) -> bool:

@@ -307,10 +307,12 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
         return self._keeping_table(super().test_on_batch, *args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
+        self._untracked.check.clear()  # Nobody reads what a step finds that is called directly.
         if force or self.train_function is None:
             self.train_function = StepFunction(self, self.head, self._untracked.check, True)
 
     def make_test_function(self, force: bool = False) -> None:
+        self._untracked.check.clear()
         if force or self.test_function is None:
             self.test_function = StepFunction(self, self.head, self._untracked.check, False)
 
@@ -326,7 +328,7 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
                 self.optimizer.build(self.trainable_variables)
 
     def train_step(self, data: Nested) -> Logs:
-        recording = self._recording(data)
+        recording = self._recording(data, training=True)
         with tf.GradientTape() as tape, recording.running():
             scored = self._score(data, training=True)
             loss = self.optimizer.scale_loss(scored.share_of_all_replicas())
@@ -350,20 +352,21 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
         return logs_of_all_replicas(super().metrics)
 
     def test_step(self, data: Nested) -> Logs:
-        recording = self._recording(data)
+        recording = self._recording(data, training=False)
         with recording.running():
             scored = self._score(data, training=False)
         self._log(scored)
         self._untracked.metrics.update(scored.losses, scored.standing, scored.tokens, self.head)
         # A label that the model rules out has a loss of infinity, which is no fault here.
-        self._check(data, recording, scored, tf.math.is_nan(scored.mean + sum(scored.added)))
+        has_fault = tf.math.is_nan(scored.mean + sum(scored.added))
+        recording.undo_if(self._check(data, recording, scored, has_fault))
         return logs_of_all_replicas(self.metrics)
 
-    def _recording(self, data: Nested) -> Recording:
+    def _recording(self, data: Nested, training: bool) -> Recording:
         if not self.built:
             self._build_for(keras.utils.unpack_x_y_sample_weight(data)[0])
         parts = [part for part in (self.body, self.head.tower) if part is not None]
-        return Recording(parts, keeps_outputs=self._untracked.names_faults)
+        return Recording(parts, training, keeps_outputs=self._untracked.names_faults)
 
     def _check(
         self,

@@ -30,7 +30,7 @@ _LABELS_SEEN = (
     "A label must be the item after its history. Received: a batch in which every label is among "
     "its row's `seen` ids, and so a miss. If users do repeat so often, leave off `seen`."
 )
-_LEAST_TELLING_ROWS = 8  # Fewer next items may all be repeats by chance.
+_LEAST_INPUTS, _LEAST_LABELS = 3, 8  # Fewer may all be repeats by chance.
 
 
 def check_last_steps(x: Nested, hidden: DenseOrRagged, head: SampledSoftmax) -> Flag:
@@ -64,14 +64,13 @@ def _covers(ids: object, hidden: tf.Tensor) -> bool:
 def check_seen(missed: tf.Tensor, tokens: Tokens) -> tf.Tensor:
     """Fails where `seen` would turn hits into misses. `missed` has a flag for each label."""
     real, last = tokens.real_labels(), last_steps(tf.not_equal(tokens.weights, 0))
-    # The label of the step before the last is the last input, which a history has.
-    are_inputs = real & tokens.per_label(tf.equal(tokens.steps + 1, tf.gather(last, tokens.rows)))
-
-    def all_missed(labels: tf.Tensor, least: int) -> tf.Tensor:
-        return (tf.math.count_nonzero(labels) >= least) & tf.reduce_all(missed | ~labels)
-
-    sees_ahead = fail_if(all_missed(are_inputs, 1), _SEEN_AT_EVERY_STEP)
-    return sees_ahead | fail_if(all_missed(real, _LEAST_TELLING_ROWS) & ~sees_ahead, _LABELS_SEEN)
+    steps_to_go = tokens.per_label(tf.gather(last, tokens.rows) - tokens.steps)
+    # The labels before a row's last are its later inputs. Any history has the last of those.
+    has_last_inputs = tf.reduce_all(missed | ~real | tf.not_equal(steps_to_go, 1))
+    later_inputs = tf.math.count_nonzero(missed & real & (steps_to_go > 0))
+    sees_ahead = fail_if(has_last_inputs & (later_inputs >= _LEAST_INPUTS), _SEEN_AT_EVERY_STEP)
+    all_seen = tf.reduce_all(missed | ~real) & (tf.math.count_nonzero(real) >= _LEAST_LABELS)
+    return sees_ahead | fail_if(all_seen & ~sees_ahead, _LABELS_SEEN)
 
 
 def left_out_ids(

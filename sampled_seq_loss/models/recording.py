@@ -26,13 +26,13 @@ from sampled_seq_loss.diagnostics.faults import (
     of_batch,
     of_variable,
 )
-from sampled_seq_loss.layers.tying import has_keras_lookup
+from sampled_seq_loss.layers.tying import looks_up_its_inputs
 
 
 class Recording:
     """The guards of a forward pass and, if it `keeps_outputs`, the outputs of its layers."""
 
-    def __init__(self, parts: Sequence[keras.Layer], keeps_outputs: bool) -> None:
+    def __init__(self, parts: Sequence[keras.Layer], training: bool, keeps_outputs: bool) -> None:
         self._layers = [*dict.fromkeys(layer for part in parts for layer in layers_of(part))]
         self._keeps_outputs, self._names, self.outputs = (
             keeps_outputs,
@@ -41,19 +41,15 @@ class Recording:
         )
         self.guards: list[DeferredGuard] = []
         self.has_bad_ids: Flag = False
-        # The forward pass itself updates these, with whatever it meets.
-        self._averages = [
-            (variable, tf.identity(variable.value))
-            for layer in self._layers
-            if isinstance(layer, keras.layers.BatchNormalization) and layer.built
-            for variable in (layer.moving_mean, layer.moving_variance)
-        ]
+        updated = [x for layer in self._layers for x in _updated_by(layer, training)]
+        self._before = [(variable, tf.identity(variable.value)) for variable in updated]
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Follows the calls inside."""
         graph = tf.compat.v1.get_default_graph()
         checks_ids = current_runtime().compiled or not on_cpu()  # Only there a lookup does not.
+        lookups = [layer for layer in self._layers if checks_ids and looks_up_its_inputs(layer)]
 
         def record(
             layer: keras.Layer, call: Callable[..., object], /, *args: object, **kwargs: object
@@ -61,7 +57,7 @@ class Recording:
             inputs, result = first_argument(args, kwargs), call(*args, **kwargs)
             if tf.compat.v1.get_default_graph() is not graph:  # Inside a loop.
                 return result
-            if checks_ids and _is_lookup(layer, inputs, result):
+            if layer in lookups and _is_lookup(inputs, result):
                 self.has_bad_ids |= _check_ids(layer, inputs)
             for x in tf.nest.flatten(result) if self._keeps_outputs else []:
                 usable = isinstance(x, tf.Tensor) and is_float(x) and x.shape.rank is not None
@@ -71,14 +67,14 @@ class Recording:
             return result
 
         cells = [layer.cell for layer in self._layers if isinstance(layer, keras.layers.RNN)]
-        followed = [x for x in self._layers if self._keeps_outputs or has_keras_lookup(x)]
+        followed = self._layers if self._keeps_outputs else lookups
         followed = [layer for layer in followed if layer not in cells]
         with deferring_guards() as self.guards, intercepting_calls(followed, record):
             yield
 
     def undo_if(self, condition: tf.Tensor) -> None:
-        """Restores the moving averages of batch normalisation."""
-        for variable, before in self._averages:
+        """Restores what the forward pass itself has updated."""
+        for variable, before in self._before:
             variable.assign(tf.where(condition, before, variable.value))
 
     def tensors(
@@ -99,7 +95,7 @@ class Recording:
         embeddings = [x for x in self._layers if isinstance(x, keras.layers.Embedding) and x.built]
         tables = {id(x) for x in (*by_class, *(layer.embeddings for layer in embeddings))}
         names = {id(x): name for x, name in zip(self.outputs, self._names, strict=True)}
-        before = {id(variable): value for variable, value in self._averages}
+        before = {id(variable): value for variable, value in self._before}
         real, grid = tf.not_equal(tokens.weights, 0), tokens.unpack(losses[0])[..., None]
         real, grid = (real[:, 0], grid[:, 0, 0]) if tokens.source.one_step else (real, grid)
 
@@ -135,10 +131,19 @@ class Recording:
         ]
 
 
-def _is_lookup(layer: keras.Layer, inputs: object, result: object) -> bool:
+def _updated_by(layer: keras.Layer, training: bool) -> list[keras.Variable]:
+    """What a call of the layer updates, with whatever it meets."""
+    if isinstance(layer, keras.layers.BatchNormalization) and layer.built and training:
+        return [layer.moving_mean, layer.moving_variance]
+    if isinstance(layer, keras.layers.RNN) and layer.stateful:
+        return keras.tree.flatten(layer.states or [])
+    return []
+
+
+def _is_lookup(inputs: object, result: object) -> bool:
     """A reversible embedding also makes logits, which have no further axis."""
     ranks = [x.shape.rank if isinstance(x, tf.Tensor) else None for x in (inputs, result)]
-    return has_keras_lookup(layer) and None not in ranks and ranks[0] != ranks[1]
+    return None not in ranks and ranks[0] != ranks[1]
 
 
 def _check_ids(layer: keras.layers.Embedding, ids: tf.Tensor) -> tf.Tensor:

@@ -42,11 +42,7 @@ class StepFunction:
             self._functions[key] = step_function_of(model, step), settings
         reads = table.serves_training or not self._training
         with table.reading(model.distribute_strategy) if reads else contextlib.nullcontext():
-            try:
-                logs = self._functions[key][0](batches)
-            except tf.errors.InvalidArgumentError:
-                self._check.clear()  # Or its findings would be taken for those of a later step.
-                raise
+            logs = self._functions[key][0](batches)
         self._check.raise_findings("\nThe step's update was skipped." if self._training else "")
         return logs
 

@@ -41,8 +41,7 @@ def perplexity(output):
 def assert_same_weights(*folders):
     one, other = (np.load(folder / "checkpoint.npz") for folder in folders)
     for name in set(one) - {"settings"}:
-        if np.abs(one[name]).max() < 2**40:  # Not the hashes of a kernel, which rounding changes.
-            np.testing.assert_allclose(one[name], other[name], atol=1e-3)
+        np.testing.assert_allclose(one[name], other[name], atol=1e-3)
 
 
 def write_data(folder):

@@ -144,6 +144,34 @@ def test_a_compiled_evaluation_gives_no_figure(x, y, message):
     assert np.isfinite(model.evaluate(X, Y, verbose=0)).all()
 
 
+@pytest.mark.parametrize("hashes", [False, True])
+def test_the_ids_of_an_embeddings_subclass_are_checked_unless_it_takes_any(hashes):
+    class Own(keras.layers.Embedding):
+        def call(self, ids):
+            return super().call(ids % V if hashes else ids) * 2
+
+    body = keras.Sequential([keras.Input([None], dtype="int32"), Own(V, H)])
+    model = ssl.SequenceModel(body, ssl.SampledSoftmax(V))
+    model.compile(jit_compile=True)
+    if hashes:
+        assert model.test_on_batch(BAD_Y, Y) == model.test_on_batch(BAD_Y % V, Y)
+        return
+    with pytest.raises(tf.errors.InvalidArgumentError, match="looks up must be in"):
+        model.test_on_batch(BAD_Y, Y)
+
+
+def test_a_fault_leaves_nothing_in_recurrent_states_or_for_a_later_call():
+    recurrent = keras.layers.SimpleRNN(H, return_sequences=True, stateful=True)
+    body = keras.Sequential([keras.Input([None, H], batch_size=len(X)), recurrent])
+    model, good = ssl.SequenceModel(body, ssl.SampledSoftmax(V)), np.ones([*X.shape, H], "float32")
+    model.compile("sgd", run_eagerly=True)
+    for method in (model.train_on_batch, model.test_on_batch):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="met NaN"):
+            method(good * np.nan, Y)
+        assert np.isnan(model.train_step((good * np.nan, Y))["loss"])
+        assert np.isfinite(method(good, Y))
+
+
 def test_ids_are_checked_where_a_lookup_would_give_zeros(monkeypatch):
     """As on a GPU."""
     monkeypatch.setattr(recording, "on_cpu", lambda: False)

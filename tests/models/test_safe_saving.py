@@ -58,12 +58,13 @@ def test_an_export_that_fails_half_way(tmp_path, monkeypatch, capsys):
     assert files_in(tmp_path) == before
 
 
-def test_a_link_still_leads_to_the_file(tmp_path):
+def test_a_link_still_leads_to_the_file_which_stays_private(tmp_path):
     model, link, file = make_model(), tmp_path / "latest.keras", tmp_path / "runs" / "7.keras"
     file.parent.mkdir()
+    file.touch(0o600)
     link.symlink_to(file)
     model.save(link)
-    assert link.is_symlink()
+    assert link.is_symlink() and file.stat().st_mode & 0o777 == 0o600
     assert_all_close([keras.saving.load_model(file)(X)], [model(X)], 1e-6)
 
 

@@ -14,7 +14,6 @@ from sampled_seq_loss.base.private_apis import unwrap_variable
 from sampled_seq_loss.base.types import TensorLike
 from sampled_seq_loss.layers.dense_layers import for_transpose
 from sampled_seq_loss.layers.kept_table import Callbacks, KeptTable
-from sampled_seq_loss.optimizers.decay import updating_optimizers
 
 _HOOKS = [name for name in vars(keras.callbacks.Callback) if name.startswith("on_")]
 
@@ -70,14 +69,7 @@ class KernelCache(KeptTable):
                 found += [_Handover(hooks, fill), callback, _Handover(hooks, self.release)]
             else:
                 found += [_Handover(hooks, self.release), callback]
-
-        def fill_for_averages() -> None:
-            """After either of the hooks, `fit` may end by assigning those to the cache."""
-            if any(x.use_ema for x in updating_optimizers(last.model.optimizer)):
-                fill()
-
-        last = _Handover(["on_train_begin", "on_epoch_end"], fill_for_averages)
-        return [*found, last]
+        return found
 
 
 class _Handover(keras.callbacks.LambdaCallback):

@@ -1,9 +1,11 @@
 """Which of a model's outputs holds the logits, and what `compile` says of each."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import keras
 
+from sampled_seq_loss.base.private_apis import graph_of
 from sampled_seq_loss.base.types import Nested
 
 
@@ -12,25 +14,34 @@ class Output:
     """One of a model's outputs."""
 
     position: int  # Among the flattened ones.
-    names: tuple[int | str, ...]  # Its index or key, and its layer's name.
+    count: int  # How many the model has.
+    names: Sequence[int | str]  # Its position, its key, and its layer's name.
 
     def entry_of(self, structure: Nested) -> Nested:
         """Its own in a list or dict with one for each output; anything else holds for all."""
         if isinstance(structure, dict):
             return next((structure[name] for name in self.names if name in structure), None)
-        if not isinstance(structure, list | tuple):
-            return structure
-        entries = keras.tree.flatten(structure)
-        return entries[self.position] if self.position < len(entries) else None
+        if isinstance(structure, list | tuple) and len(structure) == self.count:
+            return structure[self.position]
+        return structure
+
+    def given(self, argument: str, structure: Nested) -> Nested:
+        """`entry_of` for an argument that must have one."""
+        if isinstance(structure, dict) and not any(name in structure for name in self.names):
+            raise ValueError(
+                f"As a dict, `{argument}` must name the logits, as one of {list(self.names)}. "
+                f"Received: the keys {list(structure)}."
+            )
+        return self.entry_of(structure)
 
 
 def outputs_of(model: keras.Model, results: Nested) -> list[Output]:
     """`results` are what a call gave."""
     paths = [path for path, _ in keras.tree.flatten_with_path(results)]
-    layers = getattr(model, "output_names", None) or [None] * len(paths)
+    layers = getattr(graph_of(model), "output_names", None) or [None] * len(paths)
     return [
-        Output(position, (position, *(x for x in (*path[-1:], layer) if isinstance(x, str))))
-        for position, (path, layer) in enumerate(zip(paths, layers, strict=True))
+        Output(i, len(paths), (i, *(x for x in (*path[-1:], layer) if isinstance(x, str))))
+        for i, (path, layer) in enumerate(zip(paths, layers, strict=True))
     ]
 
 

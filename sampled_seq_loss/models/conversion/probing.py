@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -52,21 +52,14 @@ class _Projection:
     logits: tf.TensorSpec
 
 
-class Probe(NamedTuple):
-    """What a trainer is made of."""
-
-    trunk: Trunk
-    options: Config  # Those of the head.
-
-
 def probe(
     model: keras.Model,
     projection: keras.Layer | str | None,
     example: Nested,
     output_name: int | str | None,
     replace_loss: bool,
-) -> Probe:
-    """The model without its final layer. Raises if a head could not take that layer's place."""
+) -> tuple[Trunk, Config]:
+    """The model without its final layer, and the options of a head that can take its place."""
     finals = final_layers_in(model)
     named = None if projection is None else _find_named(model, finals, projection)
     with warnings.catch_warnings(), without_remat(layers_of(model)):
@@ -89,12 +82,12 @@ def probe(
         mask_source=mask_source,
         reads_matrix=tail.reads_matrix,
         keeps_mask=tail.keeps_mask,
-        output_names=output.names,
+        output=output,
     )
     declared = declared_inputs(model)
     specs = symbolic(inputs if declared is None else declared, is_stateful(model))
     trunk = Trunk(model, cut, specs, name="trunk")
-    return Probe(trunk, own | {"temperature": tail.temperature, "soft_cap": tail.soft_cap})
+    return trunk, own | {"temperature": tail.temperature, "soft_cap": tail.soft_cap}
 
 
 def _check_added_losses(

@@ -93,10 +93,32 @@ def read_tail(
     model: keras.Model, final: FinalLayer, inputs: Nested, output: Output, like: tf.TensorSpec
 ) -> Tail:
     """Refuses a model that does more to its logits, shaped `like`, than a head can."""
-    tail, in_training = (_try(model, final, inputs, output, like, x) for x in (False, True))
-    if in_training._replace(reads_matrix=False) != tail._replace(reads_matrix=False):
-        final.refuse("the model does something else to them in training than outside it")
-    return tail._replace(reads_matrix=tail.reads_matrix or in_training.reads_matrix)
+    tails = [_try(model, final, inputs, output, like, training) for training in (False, True)]
+    # Made-up inputs are all alike, which would hide one that is added to the logits.
+    varied = keras.tree.map_structure(_varied, inputs)
+    if _accepts(model, varied, output, like):
+        tails.append(_try(model, final, varied, output, like, False))
+    if len({tail._replace(reads_matrix=False) for tail in tails}) > 1:
+        final.refuse("what the model does to them depends on `training` or on its inputs")
+    return tails[0]._replace(reads_matrix=any(tail.reads_matrix for tail in tails))
+
+
+def _varied(values: tf.Tensor) -> tf.Tensor:
+    """Only smaller ones, so that ids stay valid. Ids that come as floats stay whole."""
+    if values.dtype == tf.string or isinstance(values, tf.RaggedTensor):
+        return values
+    numbers, draws = values.numpy(), np.random.default_rng(2).uniform(0.5, 1, values.shape)
+    factors = draws if values.dtype.is_floating and numbers.max(initial=0) <= 1 else draws > 0.6
+    return tf.cast(numbers * factors, values.dtype)
+
+
+def _accepts(model: keras.Model, inputs: Nested, output: Output, like: tf.TensorSpec) -> bool:
+    try:
+        with keras.StatelessScope():
+            result = keras.tree.flatten(model(inputs, training=False))[output.position]
+    except (ValueError, tf.errors.OpError):
+        return False
+    return result.shape == like.shape
 
 
 def _try(
@@ -111,6 +133,7 @@ def _try(
     rng, vectors = np.random.default_rng(0), vectors_in(model, final.vocab_size)
     biases = [tf.cast(rng.integers(1, 4, x.shape), x.dtype) for x in vectors]
     others = [x for x in model.weights if "float" in x.dtype and not any(x is y for y in vectors)]
+    others += [x for y in layers_of(model) for x in vars(y).values() if _is_float_variable(x)]
     weights = [*biases, *(copy for x in others for copy in _copies_of(x))]
     matrix = _copies_of(final.matrix)
 
@@ -146,6 +169,11 @@ def _try(
     is_deleted = trial.mask is not None and keras_mask(result) is None
     keeps_mask = not is_deleted or final.layer in mask_dropping_layers(model)
     return Tail(curve.ending, added, reads_matrix, keeps_mask, 1 / curve.scale, curve.cap)
+
+
+def _is_float_variable(value: object) -> bool:
+    """TensorFlow's own are not among a model's weights."""
+    return isinstance(value, tf.Variable) and value.dtype.is_floating
 
 
 def _copies_of(variable: keras.Variable) -> list[tf.Variable]:

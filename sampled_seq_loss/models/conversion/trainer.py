@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.checks import require_bool
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, serializable
+from sampled_seq_loss.base.private_apis import finalize_within
 from sampled_seq_loss.base.types import Config, Nested
 from sampled_seq_loss.losses.options import LogitOptions, LossOptions
 from sampled_seq_loss.metrics.metric_inputs import MetricInputs
 from sampled_seq_loss.metrics.token_metrics import MetricLike, TokenMetrics
-from sampled_seq_loss.models.conversion.outputs import Output
 from sampled_seq_loss.models.conversion.probing import probe
 from sampled_seq_loss.models.conversion.shared_head import SharedHead
 from sampled_seq_loss.models.conversion.trunk import Trunk
@@ -219,8 +219,8 @@ class Trainer(SequenceModel):
 
     @property
     def trainable_weights(self) -> list[keras.Variable]:
-        """The model's own. Inside `fit`, Keras regularises and averages what this lists."""
-        return self.trainable_variables if self._kept_table.is_filled else super().trainable_weights
+        """The same, since Keras takes either."""
+        return self.trainable_variables
 
     @contextlib.contextmanager
     def _listing_kernel(self) -> Iterator[None]:
@@ -245,6 +245,13 @@ class Trainer(SequenceModel):
         """As `SequenceModel.compile`, but a metric gets what the model itself outputs."""
         super().compile(*args, **kwargs)
         self._follow_weight_decay()
+        if any(getattr(x, "use_ema", False) for x in updating_optimizers(self.optimizer)):
+            finalize_within(self.optimizer, self._changing_cache)
+
+    @contextlib.contextmanager
+    def _changing_cache(self) -> Iterator[None]:
+        with self._kept_table.keeping(), self._kept_table.reading(self.distribute_strategy):
+            yield
 
     def _prepare_training(self) -> None:
         self._follow_weight_decay()
@@ -262,15 +269,9 @@ class Trainer(SequenceModel):
 
     def _unpack(self, data: Nested) -> tuple[Nested, Nested, Nested]:
         """Labels and weights may come for each of the model's outputs."""
-        x, *parts = super()._unpack(data)
-        position, *_ = names = tuple(self.body.cut.output_names)
-        y, weights = (
-            part[0]
-            if isinstance(part, list | tuple) and len(part) == 1
-            else Output(int(position), names).entry_of(part)
-            for part in parts
-        )
-        return x, y, weights
+        x, y, weights = super()._unpack(data)
+        output = self.body.cut.output
+        return x, output.given("y", y), output.given("sample_weight", weights)
 
     def _reading_table(self) -> contextlib.AbstractContextManager[None]:
         """The model's own call reads its kernel."""
@@ -283,9 +284,21 @@ class Trainer(SequenceModel):
         self, metrics: Sequence[MetricLike] | None, weighted_metrics: Sequence[MetricLike] | None
     ) -> TokenMetrics:
         inputs = MetricInputs(self.body.cut.ending, has_time_axis=self.body.cut.states_rank == 3)
-        found = TokenMetrics(metrics, weighted_metrics, inputs)
+        given = {"metrics": metrics, "weighted_metrics": weighted_metrics}
+        own = [self._own_metrics(name, structure) for name, structure in given.items()]
+        found = TokenMetrics(own[0], own[1], inputs)
         found.require_chunks(self.head.vocab_size, self.head.ignore_class)
         return found
+
+    def _own_metrics(
+        self, argument: str, given: Sequence[MetricLike] | None
+    ) -> Sequence[MetricLike] | None:
+        """Keras also takes a dict, or a list with a list or None for each output."""
+        is_nested = isinstance(given, list) and any(x is None or isinstance(x, list) for x in given)
+        if not (is_nested or isinstance(given, dict)):
+            return given
+        own: MetricLike = self.body.cut.output.given(argument, given)
+        return own if own is None or isinstance(own, list) else [own]
 
     def _serving_signature(self) -> list[Specs]:
         declared = declared_inputs(self.body.model)

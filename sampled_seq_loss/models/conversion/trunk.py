@@ -23,6 +23,7 @@ from sampled_seq_loss.base.private_apis import (
 from sampled_seq_loss.base.types import Config, Nested
 from sampled_seq_loss.metrics.metric_inputs import Ending
 from sampled_seq_loss.models.conversion.final_layer import FinalLayer, final_layers_in
+from sampled_seq_loss.models.conversion.outputs import Output
 from sampled_seq_loss.models.model_inputs import Specs, declared_inputs, symbolic
 
 Masks: TypeAlias = list[tuple[keras.Layer, tf.Tensor]]  # Each with the layer that got it.
@@ -42,7 +43,7 @@ class Cut:
     mask_source: int | None = None  # In `mask_dropping_layers`: the one that gets the labels' mask.
     reads_matrix: bool = False  # The model uses the layer's matrix elsewhere too.
     keeps_mask: bool = True  # The model's output has the mask that the layer gives.
-    output_names: Sequence[int | str] = (0,)  # What nested labels may call that output.
+    output: Output = dataclasses.field(default=Output(0, 1, (0,)))
 
 
 @serializable
@@ -105,7 +106,8 @@ class Trunk(keras.Model):
         specs = keras.saving.deserialize_keras_object(config.pop("input_specs"))
         if declared_inputs(model) is None:
             model(symbolic(specs))  # It may make its layers only now.
-        return cls(model, Cut(**config.pop("cut")), specs, **config)
+        cut: Config = {k: Output(**x) if k == "output" else x for k, x in config.pop("cut").items()}
+        return cls(model, Cut(**cut), specs, **config)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -151,7 +151,7 @@ def test_the_kernel_is_listed_and_saved_once(tmp_path):
     model, trainer, _ = pair(ssl.RowAdam)
     kernel = model.layers[-1].kernel
     assert trainer.count_params() == model.count_params() + 2  # The head's seed and its draws.
-    assert [x.path for x in trainer.trainable_weights] == [x.path for x in model.weights]
+    assert list(map(id, trainer.trainable_weights)) == list(map(id, trainer.trainable_variables))
     shapes = {x.path: tuple(x.shape) for x in trainer.trainable_variables}
     assert shapes == {x.path: tuple(x.shape) for x in model.weights} | {kernel.path: (V, H)}
 
@@ -204,6 +204,15 @@ def test_averaged_weights_are_those_of_keras(swap):
     assert_all_close(*seen, 1e-4)
 
 
+def test_single_steps_end_with_the_averages_if_you_ask():
+    model, trainer, twin = pair(lambda: momentum(use_ema=True, ema_momentum=0.7))
+    for one in (trainer, twin):
+        for _ in range(2):
+            one.train_on_batch(X, Y)
+        one.optimizer.finalize_variable_values(one.trainable_weights)
+    assert_all_close(model.get_weights(), twin.get_weights(), 1e-5)
+
+
 def by_path():
     optimizers = {".*/last/kernel": keras.optimizers.SGD(0.9)}
     return keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(momentum(), optimizers))
@@ -253,6 +262,21 @@ def test_a_list_of_callbacks_that_is_made_beforehand():
             X, Y, callbacks=keras.callbacks.CallbackList([halving], True, model=one), **IN_ORDER
         )
     assert_all_close(model.get_weights(), twin.get_weights(), 1e-5)
+
+
+def test_the_hooks_of_a_dataset_see_the_trained_model():
+    class Mining(keras.utils.PyDataset):
+        num_batches, seen = 2, None
+
+        def __getitem__(self, index):
+            return X, Y
+
+        def on_epoch_end(self):
+            self.seen = model(X)
+
+    (model, trainer, _), data = pair(momentum), Mining()
+    trainer.fit(data, **QUIET)
+    assert_all_close([data.seen], [model(X)], 0)
 
 
 def test_a_second_fit_does_not_trace_again(monkeypatch):

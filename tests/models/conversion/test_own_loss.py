@@ -65,6 +65,11 @@ KEPT = {
     "a name": (lambda: plain("sparse_categorical_crossentropy", activation="softmax"), None, 0),
     "a negative class": (lambda: plain([Sparse(True, ignore_class=-100)]), -100, 0),
     "one-hot": (lambda: plain(keras.losses.CategoricalCrossentropy(True, 0.2)), None, 0.2),
+    "integer labels": (
+        lambda: plain(lambda y, z: tf.nn.sparse_softmax_cross_entropy_with_logits(y, z)),
+        None,
+        0,
+    ),
     "compute_loss": (lambda: plain(kind=computing(masked())), 0, 0),
 }
 
@@ -74,6 +79,31 @@ def test_a_cross_entropy_is_taken_over(name):
     make, ignore_class, smoothing = KEPT[name]
     head = ssl.from_model(make()).head
     assert (head.ignore_class, head.label_smoothing) == (ignore_class, smoothing)
+
+
+def test_a_loss_that_singles_out_ids_in_the_middle_of_many():
+    def converted(loss):
+        model = keras.Sequential([user_models.ids(), layers.Embedding(V, H), layers.Dense(999)])
+        model.compile(loss=loss)
+        return ssl.from_model(model)
+
+    def weighted(weights):
+        return lambda y, z: each_token(y, z) * tf.gather(weights, tf.cast(y, tf.int32))
+
+    assert converted(masked(500)).head.ignore_class == 500
+    weights = np.where(np.arange(999) // 10 == 50, 10, 1).astype(np.float32)
+    for kind in (np.asarray, tf.constant, tf.Variable):
+        with pytest.raises(ValueError, match="where that mean is"):
+            converted(weighted(kind(weights)))
+
+
+def test_a_loss_that_divides_by_its_weights():
+    class Weighted(keras.Model):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+            total = tf.reduce_sum(each_token(y, y_pred) * sample_weight)
+            return total / tf.reduce_sum(sample_weight) + sum(self.losses)
+
+    assert ssl.from_model(plain(kind=Weighted)).head.ignore_class is None
 
 
 def test_the_step_is_that_of_the_models_own_loss():
@@ -103,18 +133,18 @@ def by_sentence(labels, logits):
 
 
 REFUSED = {
-    "a sum": (lambda: plain(Sparse(True, reduction="sum")), "not their mean"),
+    "a sum": (lambda: plain(Sparse(True, reduction="sum")), "where that mean is"),
     "weighted": (lambda: plain(Sparse(True), loss_weights=[0.5]), "`loss_weights` is 0.5"),
-    "logits taken for probabilities": (lambda: plain(Sparse()), "not their mean|other tokens"),
-    "z-loss": (lambda: plain(with_z_loss), "not their mean"),
-    "a mean over sentences": (lambda: plain(by_sentence), "not their mean"),
+    "logits taken for probabilities": (lambda: plain(Sparse()), "where that mean is|other tokens"),
+    "z-loss": (lambda: plain(with_z_loss), "where that mean is"),
+    "a mean over sentences": (lambda: plain(by_sentence), "where that mean is"),
     "focal": (lambda: plain(keras.losses.CategoricalFocalCrossentropy(from_logits=True)), "mean"),
     "two masks": (
         lambda: plain(lambda y, z: each_token(y, z) * tf.cast(y > 1, tf.float32)),
         "other tokens",
     ),
     "constant": (lambda: plain(kind=computing(lambda y, z: 0.0)), "other tokens"),
-    "no regulariser": (lambda: plain(kind=computing(masked(), adds=False)), "not their mean"),
+    "no regulariser": (lambda: plain(kind=computing(masked(), adds=False)), "where that mean is"),
     "other labels": (lambda: plain(kind=computing(lambda y, z: y["a"])), "it fails on ids"),
     "train_step": (lambda: plain(Sparse(True), OwnStep), "its own `train_step`"),
 }
@@ -160,6 +190,18 @@ def test_the_logits_among_several_outputs(structure, loss, output, labels):
     expected = numpy_losses(logits.numpy(), Y)[Y > 0].mean()
     assert trainer.fit(X, labels, verbose=0).history["loss"] == pytest.approx([expected], 1e-5)
     keras.tree.map_structure(np.testing.assert_array_equal, trainer.predict_on_batch(X), model(X))
+
+
+@pytest.mark.parametrize(
+    "metrics", [["accuracy", None], [["accuracy"], []], {"words": "accuracy"}], ids=str
+)
+def test_metrics_and_weights_for_each_output(metrics):
+    model, weights = two_outputs(lambda z, h: [z, h]), np.sign(Y) * 1.0
+    trainer, logits = compiled(model, metrics=metrics, output=0), model(X)[0].numpy()
+    expected = [numpy_losses(logits, Y)[Y > 0].mean(), np.mean((logits.argmax(-1) == Y)[Y > 0])]
+    assert trainer.test_on_batch(X, Y, {"words": weights}) == pytest.approx(expected, 1e-5)
+    with pytest.raises(ValueError, match=r"`sample_weight` must name the logits.*'wrds'"):
+        trainer.test_on_batch(X, Y, {"wrds": weights})
 
 
 def test_several_outputs_need_one_loss_or_a_name():

@@ -58,6 +58,18 @@ def loss_of_another_output():
     return model
 
 
+def with_further_input(finish, shape, dtype="float32"):
+    ids, other = user_models.ids(), keras.Input(shape, dtype=dtype)
+    logits = layers.Dense(V, name="last")(layers.Embedding(V, H)(ids))
+    return keras.Model([ids, other], keras.ops.softmax(finish(logits, other)))
+
+
+def annealed():
+    model = finishing(lambda m, x, _: m.last(x) / getattr(m, "temperature", 1))()
+    model.temperature = tf.Variable(1.0, trainable=False)
+    return model
+
+
 class OnlyAStep(keras.Model):
     def train_step(self, data):
         return {}
@@ -100,6 +112,13 @@ REFUSED = {
     ),
     "no layer": (lambda: ending_in(layers.Conv1D(V, 1, name="conv")), "last layer is 'conv'"),
     "another output's loss": (loss_of_another_output, "'last'.*or for another output"),
+    "a prior": (lambda: with_further_input(keras.ops.add, [1, V]), "'last'.*changes"),
+    "a given temperature": (lambda: with_further_input(keras.ops.divide, [1, 1]), "'last'"),
+    "allowed classes": (
+        lambda: with_further_input(lambda z, x: keras.ops.where(x, z, -1e9), [1, V], "bool"),
+        "'last'.*changes",
+    ),
+    "a scale in a tf.Variable": (annealed, "'last'.*'odd' changes"),
     "no call": (OnlyAStep, "(?s)must have a `call`.*class Forward"),
     "learned scale": (finishing(lambda m, x, _: m.last(x) * m.scale), "'last'.*'odd' changes"),
     "second bias": (finishing(lambda m, x, _: m.last(x) + m.other), "'last'.*'odd' changes"),
