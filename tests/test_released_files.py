@@ -1,6 +1,7 @@
 """Files from each release must open whole. `tests/released/write.py` adds a release's."""
 
 import json
+import re
 
 import keras
 import numpy as np
@@ -166,6 +167,8 @@ def test_a_released_translation_model_keeps_its_batches_and_translates_alone(pat
         "translate", f"--input={name}", f"--checkpoint_dir={path}", folder=tmp_path
     )
     assert result.stdout.count("\n") == text.count("\n"), result.stderr
+    known = set(re.findall(r"\w+", " ".join(target for _, target in programs.PAIRS)))
+    assert set() < set(re.findall(r"\w+", result.stdout)) <= known
 
 
 @each("examples/*")

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from tests import forking
+
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 NUMBERS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf"}
 SMALL = ["--hidden_size=32", "--num_sampled=5", "--learning_rate=0.01"]
@@ -26,8 +28,7 @@ class UnbrokenRun(NamedTuple):
 
 
 def run(program, folder, *flags, fails=False, stdin=None):
-    command = [sys.executable, EXAMPLES / f"{program}.py", *SMALL, *flags]
-    result = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", input=stdin)
+    result = forking.run(EXAMPLES / f"{program}.py", *SMALL, *flags, folder=folder, stdin=stdin)
     assert result.returncode == fails, result.stderr
     assert "Traceback" not in result.stderr
     assert "retracing" not in result.stderr
@@ -131,8 +132,11 @@ def test_a_playlist_is_continued_without_repeats(folder):
 
 def test_the_default_compares_both_losses_on_the_standard_library(folder):
     output = run("language_model", folder, "--seconds=0.2", "--batch_size=16")
-    assert int(re.search(r"V=([\d,]+)", output)[1].replace(",", "")) >= 40_000
-    assert re.search(r"full softmax( +[\d,.]+){4}\n(.*\n)?sampled, same time( +[\d,.]+){4}", output)
+    size = int(re.search(r"V=([\d,]+)", output)[1].replace(",", ""))
+    assert size >= 40_000
+    for loss in ("full softmax", "sampled, same time"):
+        perplexity = re.search(rf"{loss}( +[\d,.]+){{4}}", output)[1]
+        assert 1 < float(perplexity.replace(",", "")) < size / 10
     assert not (folder / "runs").exists()
 
 

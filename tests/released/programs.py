@@ -4,9 +4,9 @@ import json
 import pathlib
 import re
 import shutil
-import subprocess
-import sys
 from xml.etree import ElementTree
+
+from tests import forking
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 PROGRAMS = ("distributed", "language_model", "playlist", "recommend", "translate")
@@ -39,8 +39,7 @@ USES = {
 
 
 def run(program, *flags, folder=None):
-    command = [sys.executable, EXAMPLES / f"{program}.py", *flags]
-    return subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8")
+    return forking.run(EXAMPLES / f"{program}.py", *flags, folder=folder)
 
 
 def train(program, folder, steps, checkpoint=None):
