@@ -29,7 +29,7 @@ def of_the_user(_: pathlib.Path) -> list[keras.callbacks.Callback]:
 
 # The sampler, the steps of a turn, and the callbacks of `fit`, or None for `train_on_batch`.
 CASES: dict[str, tuple[sampled_seq_loss.Sampler, int, Callbacks | None]] = {
-    "fit": (SAMPLER, 200, lambda _: []),
+    "plain fit": (SAMPLER, 200, lambda _: []),
     "fit, guided": (sampled_seq_loss.GuidedSampler(), 15, lambda _: []),
     "fit with ModelCheckpoint and TensorBoard": (SAMPLER, 200, of_keras),
     "fit with a user's batch callback": (SAMPLER, 30, of_the_user),

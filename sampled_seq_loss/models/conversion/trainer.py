@@ -94,12 +94,13 @@ def from_model(
 
     Examples:
         >>> import numpy as np
+        >>> keras.utils.set_random_seed(0)
         >>> layers = keras.layers.Embedding(1000, 8), keras.layers.Dense(1000, "softmax")
         >>> model = keras.Sequential([keras.Input([None], dtype="int32"), *layers])
         >>> trainer = from_model(model, num_sampled=64, ignore_class=0)
         >>> trainer.compile(keras.optimizers.Adam(0.1), run_eagerly=True)
         >>> x, y = np.array([[1, 7, 0]]), np.array([[7, 2, 0]])
-        >>> _ = trainer.fit(x, y, epochs=10, verbose=0)
+        >>> _ = trainer.fit(x, y, epochs=30, verbose=0)
         >>> model(x).numpy().argmax(-1)[0, :2].tolist()
         [7, 2]
     """
