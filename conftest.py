@@ -18,8 +18,3 @@ tf.config.set_logical_device_configuration(
 # Tracing makes many objects, and each collection would walk all of TensorFlow's.
 gc.freeze()
 gc.set_threshold(50_000)
-
-
-def pytest_runtest_teardown() -> None:
-    """Freeing earlier tests' graphs takes minutes, and Keras's `quantize` asks for just that."""
-    gc.freeze()

@@ -138,7 +138,7 @@ def test_without_remat_a_layer_runs_once():
 def test_the_call_of_a_quantised_layer_is_intercepted():
     layer = keras.layers.Dense(1)
     layer.build([None, 1])
-    layer.quantize("int8")
+    user_models.quantise(layer)
     with private_apis.intercepting_calls([layer], lambda _, call, x, **kwargs: x * 7):
         assert layer(tf.ones([1, 1])) == 7
 

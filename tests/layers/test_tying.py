@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
+from tests.models.conversion.user_models import quantise
 from tests.small_models import H, V, make_data, make_model
 from tests.support import assert_all_close
 
@@ -142,7 +143,7 @@ def test_a_subclass_that_changes_the_logits_is_refused_unless_that_is_meant(kind
 def test_a_tie_that_is_quantised_gives_no_logits():
     embed = keras.layers.Embedding(V, H)
     model = tied_model(embed)
-    embed.quantize("int8")
+    quantise(embed)
     embed.enable_lora(2)
     with pytest.raises(ValueError, match=r"`tie_to` must not be quantised.*int8"):
         model(X)

@@ -24,7 +24,7 @@ def after_logits(*later):
 
 def quantised():
     model = after_logits()
-    model.quantize("int8")
+    user_models.quantise(model)
     return model
 
 

@@ -1,5 +1,7 @@
 """Models as people write them. This module must not import the library."""
 
+import gc
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -157,10 +159,15 @@ def rematerialised(make_model):
         return make_model()
 
 
+def quantise(layer):
+    gc.freeze()  # Keras collects all garbage here, which takes minutes for earlier tests' graphs.
+    layer.quantize("int8")
+
+
 def quantised_with_lora():
     model = ending_in(layers.Dense(V, use_bias=False))
     for layer in model.layers[:-1]:
-        layer.quantize("int8")
+        quantise(layer)
         layer.enable_lora(2)
     return model
 
