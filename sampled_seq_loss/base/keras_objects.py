@@ -20,6 +20,11 @@ def restore(value: Config | _Object) -> _Object:
     return keras.saving.deserialize_keras_object(value) if isinstance(value, dict) else value
 
 
+def overrides(value: object, base: type, name: str) -> bool:
+    """Whether `value`, or its class, has another method `name` than `base` has."""
+    return getattr(getattr(value, name), "__func__", None) is not getattr(base, name)
+
+
 def require_tensorflow_backend(name: str) -> None:
     """The losses are TensorFlow ops, which another backend can neither run nor differentiate."""
     if (backend := keras.backend.backend()) != "tensorflow":

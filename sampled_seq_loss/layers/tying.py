@@ -93,8 +93,10 @@ def looks_up_its_inputs(layer: keras.Layer) -> bool:
 
     A subclass may hash its inputs first, so it is tried on the CPU, where that lookup fails.
     """
-    if has_keras_lookup(layer) or not (isinstance(layer, keras.layers.Embedding) and layer.built):
-        return has_keras_lookup(layer)
+    if has_keras_lookup(layer):
+        return True
+    if not (isinstance(layer, keras.layers.Embedding) and layer.built):
+        return False
 
     def takes(number: int) -> bool:
         try:

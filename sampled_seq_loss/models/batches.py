@@ -10,11 +10,11 @@ from sampled_seq_loss.base.guards import fail_if
 from sampled_seq_loss.base.private_apis import keras_mask
 from sampled_seq_loss.base.tensors import size_of
 from sampled_seq_loss.base.types import Config, DenseOrRagged, Flag, Nested, RaggedLike
-from sampled_seq_loss.batch.padding import from_sample_weight, is_ignored
+from sampled_seq_loss.batch.padding import from_sample_weight
 from sampled_seq_loss.batch.sequences import is_ragged
 from sampled_seq_loss.layers.head import SampledSoftmax
 from sampled_seq_loss.models.model_inputs import embeddings_of
-from sampled_seq_loss.models.next_item import check_last_steps, masks_class_zero
+from sampled_seq_loss.models.next_item import check_last_steps, is_padding, masks_class_zero
 
 _LOST_TIME_AXIS = (
     "With one state a sequence, a row of `y` is several true classes, so it must not be as long as "
@@ -111,7 +111,7 @@ class BatchReader:
     ) -> Flag:
         if (mask := keras_mask(hidden)) is None:
             return False
-        wanted = ~is_ignored(y, 0) & ~is_ignored(y, self._head.ignore_class or 0)
+        wanted = ~is_padding(y, self._head)
         if weights is not None:
             wanted &= tf.reduce_any(tf.not_equal(weights, 0), -1 if weights.shape.rank else None)
         is_empty = ~tf.reduce_any(tf.cast(mask, tf.bool), 1)

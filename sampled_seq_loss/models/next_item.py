@@ -40,7 +40,7 @@ def check_last_steps(x: Nested, hidden: DenseOrRagged, head: SampledSoftmax) -> 
     inputs = [to_grid(ids)[0] for ids in keras.tree.flatten(x) if _covers(ids, hidden)]
     if not inputs:
         return False
-    padding = [is_ignored(ids, 0) | is_ignored(ids, head.ignore_class or 0) for ids in inputs]
+    padding = [is_padding(ids, head) for ids in inputs]
     # A row of nothing but padding has no better step.
     ends = [tf.reduce_any(flags[:, -1:], 1) & ~tf.reduce_all(flags, 1) for flags in padding]
     found = [tf.reduce_any(tf.reduce_all(ends, 0))]
@@ -49,6 +49,11 @@ def check_last_steps(x: Nested, hidden: DenseOrRagged, head: SampledSoftmax) -> 
             has_gap = tf.reduce_any(flags[:, :-1] & ~flags[:, 1:])
             found.append(tf.reduce_any(end) & tf.reduce_any(~flags[:, -1:]) & ~has_gap)
     return fail_if(tf.reduce_any(found), _PADDED_LAST_STEP)
+
+
+def is_padding(ids: tf.Tensor, head: SampledSoftmax) -> tf.Tensor:
+    """Where a history or its next item is 0, or the head's `ignore_class`."""
+    return is_ignored(ids, 0) | is_ignored(ids, head.ignore_class or 0)
 
 
 def _covers(ids: object, hidden: tf.Tensor) -> bool:

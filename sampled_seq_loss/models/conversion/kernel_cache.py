@@ -10,6 +10,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
+from sampled_seq_loss.base.keras_objects import overrides
 from sampled_seq_loss.base.private_apis import unwrap_variable
 from sampled_seq_loss.base.types import TensorLike
 from sampled_seq_loss.layers.dense_layers import for_transpose
@@ -84,9 +85,7 @@ def _hooks_with_weights(callback: keras.callbacks.Callback) -> list[str]:
     return [
         name
         for name in _HOOKS
-        if getattr(getattr(callback, name), "__func__", None)
-        is not getattr(keras.callbacks.Callback, name)
-        and not (is_own and "batch" in name)
+        if overrides(callback, keras.callbacks.Callback, name) and not (is_own and "batch" in name)
     ]
 
 

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from sampled_seq_loss.base.keras_objects import overrides
 from sampled_seq_loss.base.private_apis import loss_weights_of
 from sampled_seq_loss.base.types import Config, Nested
 from sampled_seq_loss.metrics.metric_inputs import Ending
@@ -36,10 +37,10 @@ def read_own_loss(
     `results` are the model's outputs for `inputs`.
     """
     for name in ("train_step", "test_step"):
-        if _overrides(model, name):
+        if overrides(model, keras.Model, name):
             _refuse(model, f"it has its own `{name}`")
     like = keras.tree.flatten(results)[output.position]
-    if _overrides(model, "compute_loss"):
+    if overrides(model, keras.Model, "compute_loss"):
         loss, compiled = _computed_loss(model, inputs, results, output), None
     elif (compiled := _compiled_loss(model, results, output)) is None:
         return {}
@@ -63,10 +64,6 @@ def read_own_loss(
     config: Config = getattr(compiled, "get_config", lambda: {})()  # It may name a negative class.
     declared = config.get("ignore_class")
     return {"ignore_class": ignored[0] if ignored else declared, "label_smoothing": smoothing}
-
-
-def _overrides(model: keras.Model, name: str) -> bool:
-    return getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name)
 
 
 def _refuse(model: keras.Model, reason: str) -> NoReturn:
