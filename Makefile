@@ -4,7 +4,7 @@ VENV ?= .venv
 OLDEST_VENV ?= .venv-oldest
 HUB_VENV ?= .venv-hub
 JAX_VENV ?= .venv-jax
-# The oldest TensorFlow and Keras that setup.cfg allows. They need Python 3.10 to 3.12.
+# The oldest TensorFlow and Keras that the library allows. They need Python 3.10 to 3.12.
 OLDEST := 'tensorflow==2.16.*' 'keras==3.10.*'
 # What `test-oldest` runs: where the library meets Keras, private APIs, and every way of running.
 OLDEST_TESTS ?= tests/test_conformance.py tests/test_released_files.py tests/test_released_signatures.py \
@@ -24,11 +24,16 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 demo: $(VENV)/installed
 	TF_CPP_MIN_LOG_LEVEL=3 $(VENV)/bin/python examples/language_model.py
 
-test: $(VENV)/installed test-hub
+test: test-hub $(VENV)/installed
 	$(VENV)/bin/python $(PYTEST)
 
+ifneq ($(filter 3.10.%,$(shell $(PYTHON) --version)),)
+test-hub:
+	@echo 'Leaving out tests/hub: KerasHub 0.32 needs Python 3.11 or later. Set PYTHON to run them.'
+else
 test-hub: $(HUB_VENV)/installed
 	$(HUB_VENV)/bin/python $(PYTEST) tests/hub
+endif
 
 test-quick: $(VENV)/installed
 	$(VENV)/bin/python $(PYTEST) $(QUICK_TESTS)
@@ -67,7 +72,7 @@ benchmark: $(VENV)/installed
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install -q --no-compile -e '.[dev]'
+	$(VENV)/bin/python -m pip install -q --no-compile -e '.[tensorflow,dev]'
 	touch $@
 
 $(OLDEST_VENV)/installed: setup.cfg Makefile
@@ -77,7 +82,7 @@ $(OLDEST_VENV)/installed: setup.cfg Makefile
 
 $(HUB_VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(HUB_VENV)
-	$(HUB_VENV)/bin/python -m pip install -q --no-compile -e '.[test,hub]'
+	$(HUB_VENV)/bin/python -m pip install -q --no-compile -e '.[tensorflow,test,hub]'
 	touch $@
 
 $(JAX_VENV)/installed: Makefile

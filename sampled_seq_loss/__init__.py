@@ -1,5 +1,6 @@
 """Sampled and exact softmax losses for variable-length sequences in TensorFlow."""
 
+import sampled_seq_loss.base.versions  # noqa: F401 (first, to say what to install)
 from sampled_seq_loss import compat, saved
 from sampled_seq_loss.base.merging import merge_rows
 from sampled_seq_loss.batch.bucketing import batch_by_tokens
