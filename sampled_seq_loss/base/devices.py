@@ -1,6 +1,12 @@
-"""Where the ops that are being made will run."""
+"""Where the ops that are being made will run, and what that device is good at."""
+
+import contextlib
+import functools
+import pathlib
 
 import tensorflow as tf
+
+_CPU_INFO = pathlib.Path("/proc/cpuinfo")
 
 
 def current_device() -> str:
@@ -8,7 +14,29 @@ def current_device() -> str:
     return tf.identity(0.0).device
 
 
+def on_device(name: str) -> contextlib.AbstractContextManager[object]:
+    """`tf.device`, except that an empty name changes nothing. Eagerly it would choose the CPU."""
+    return tf.device(name) if name else contextlib.nullcontext()
+
+
 def on_cpu() -> bool:
-    """Whether that is a CPU. Left to itself, TensorFlow takes a GPU if there is one."""
+    """Whether ops run on a CPU. Left to itself, TensorFlow takes a GPU if there is one."""
     kind = tf.DeviceSpec.from_string(current_device()).device_type
     return kind == "CPU" if kind else not tf.config.get_visible_devices("GPU")
+
+
+def multiplies_bfloat16() -> bool:
+    """Whether their device has instructions for it. Otherwise float32 is faster."""
+    return cpu_has_bfloat16() if on_cpu() else _gpus_have_bfloat16()
+
+
+@functools.cache
+def cpu_has_bfloat16() -> bool:
+    """As far as Linux tells, which is where TensorFlow uses those instructions by default."""
+    flags = _CPU_INFO.read_text().split() if _CPU_INFO.exists() else []
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(flags)
+
+
+def _gpus_have_bfloat16() -> bool:
+    details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+    return min((x.get("compute_capability", ()) for x in details), default=()) >= (8, 0)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import is_integer
+from sampled_seq_loss.base.devices import on_device
 from sampled_seq_loss.base.merging import values_of
 from sampled_seq_loss.base.runtime import current_runtime
 from sampled_seq_loss.base.tensors import widen
@@ -102,15 +103,17 @@ def any_fault(*flags: Flag) -> Flag:
 
 def may_have_faults(values: Iterable[Gradient | DenseOrRagged | None]) -> tf.Tensor:
     """True if any number is not finite, or the sum of a tensor's is not. One quick pass."""
-    probes = []
+    sums: dict[tf.DType, list[tf.Tensor]] = {}
     for value in values:
         if value is not None:
             numbers = value.flat_values if isinstance(value, tf.RaggedTensor) else values_of(value)
             numbers = tf.convert_to_tensor(numbers)
-            if numbers.dtype == tf.float16:  # Its own sum would often overflow.
-                numbers = tf.cast(numbers, tf.float32)
-            probes.append(tf.cast(tf.reduce_sum(numbers), tf.float64))
-    return ~tf.reduce_all(tf.math.is_finite(tf.stack([tf.zeros([], tf.float64), *probes])))
+            with on_device(numbers.device):
+                if numbers.dtype == tf.float16:  # Its own sum would often overflow.
+                    numbers = tf.cast(numbers, tf.float32)
+                sums.setdefault(numbers.dtype, []).append(tf.reduce_sum(numbers))
+    by_type = [tf.cast(tf.stack(x), tf.float64) for x in sums.values()]
+    return ~tf.reduce_all(tf.math.is_finite(tf.concat([tf.zeros([1], tf.float64), *by_type], 0)))
 
 
 def nan_where(values: tf.Tensor, bad: Flag) -> tf.Tensor:

@@ -1,12 +1,12 @@
 """Gathers whose gradients are dense, for intermediate results, and keys for searches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from sampled_seq_loss.base.gradients import custom_gradient
 from sampled_seq_loss.base.tensors import size_of
-from sampled_seq_loss.base.types import Gradient
+from sampled_seq_loss.base.types import Gradient, Size
 
 
 @custom_gradient
@@ -35,6 +35,11 @@ def take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     return gather(values)
 
 
+def row_numbers(ids: tf.Tensor, table: tf.Tensor | tf.Variable) -> tf.Tensor:
+    """`ids` in a type that can count the table's numbers, as a GPU's kernels use it for that."""
+    return tf.cast(ids, tf.int64) if table.shape.num_elements() > tf.int32.max else ids
+
+
 def after_zeros(rows: tf.Tensor) -> tf.Tensor:
     """`rows` behind one row of zeros, so that a gather counts them from 1 and 0 means none."""
     rest = [size_of(rows, axis) for axis in range(1, rows.shape.rank)]
@@ -57,6 +62,16 @@ def select(rows: tf.Tensor, indices: tf.Tensor, used: tf.Tensor) -> tf.Tensor:
         return tf.gather(rows, indices), backward
 
     return gather(rows)
+
+
+def flags_at(places: tf.Tensor, flags: tf.Tensor, shape: Sequence[Size]) -> tf.Tensor:
+    """A tensor that is true wherever a true one of `flags` falls. A GPU cannot scatter int32."""
+    return tf.scatter_nd(places, tf.cast(flags, tf.float32), tf.cast(shape, places.dtype)) > 0
+
+
+def count_true(flags: tf.Tensor) -> tf.Tensor:
+    """The int64 counts along the last axis, of at most 2**24. A GPU cannot sum int32."""
+    return tf.cast(tf.reduce_sum(tf.cast(flags, tf.float32), -1), tf.int64)
 
 
 def starts_run(ascending: tf.Tensor) -> tf.Tensor:

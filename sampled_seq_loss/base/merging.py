@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from sampled_seq_loss.base.devices import on_device
 from sampled_seq_loss.base.replicas import count_replicas, replica_id, sum_over_replicas
 from sampled_seq_loss.base.runtime import Runtime, current_runtime
 from sampled_seq_loss.base.types import Gradient, Structure
@@ -77,16 +78,20 @@ def map_values(
     """Applies `function` to the numbers in each gradient. Sparse ones stay so, and so does None."""
 
     def apply(gradient: Gradient) -> Gradient:
+        values = tf.convert_to_tensor(values_of(gradient))
+        with on_device(values.device):
+            values = function(values)
         if not is_sparse(gradient):
-            return function(gradient)
-        return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
+            return values
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
 
     return [None if gradient is None else apply(gradient) for gradient in gradients]
 
 
 def _merge(gradient: tf.IndexedSlices, runtime: Runtime) -> tf.IndexedSlices:
-    rows, positions = runtime.distinct(gradient.indices)
-    values = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
+    with on_device(tf.convert_to_tensor(gradient.values).device):
+        rows, positions = runtime.distinct(gradient.indices)
+        values = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
     return tf.IndexedSlices(values, rows, gradient.dense_shape)
 
 

@@ -17,6 +17,7 @@ from keras.src.trainers.epoch_iterator import EpochIterator
 from tensorflow.python.distribute.distribute_lib import get_update_replica_id
 from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
 from tensorflow.python.eager.record import could_possibly_record, should_record_backprop
+from tensorflow.python.framework.config import is_op_determinism_enabled
 from tensorflow.python.ops.variables import PartitionedVariable
 
 from sampled_seq_loss.base.types import Gradient, Nested, Structure, Variable
@@ -33,6 +34,19 @@ def in_xla() -> bool:
 def in_update() -> bool:
     """Whether a strategy is updating one copy of a variable."""
     return get_update_replica_id() is not None
+
+
+def wants_determinism() -> bool:
+    """Whether `tf.config.experimental.enable_op_determinism` was called."""
+    return is_op_determinism_enabled()
+
+
+def never_inlined(
+    function: Callable[..., None], signature: Sequence[tf.TensorSpec]
+) -> Callable[..., object]:
+    """A traced function that stays one op in each graph that calls it."""
+    options = {"autograph": False, "experimental_attributes": {"_noinline": True}}
+    return tf.function(function, signature, **options).get_concrete_function()
 
 
 def is_recorded(tensors: list[tf.Tensor]) -> bool:
@@ -302,8 +316,8 @@ class CheckpointHook:
 class OptimizerHooks:
     """Replaces private parts of an optimiser's `apply`.
 
-    Needs `_check_gradients`, `_prepare` and `_update_average`. Every method here overrides one of
-    Keras's, and a test holds it to that.
+    Needs `_check_gradients`, `_prepare`, `_begin_updates` and `_update_average`. Every method here
+    overrides one of Keras's, and a test holds it to that.
     """
 
     def _backend_apply_gradients(
@@ -315,6 +329,16 @@ class OptimizerHooks:
     def _clip_gradients(self: keras.Optimizer, grads: list[Gradient]) -> list[Gradient]:
         """Keras clips each replica's share, repeated rows and all, and may make it dense."""
         return self._prepare(grads)
+
+    def _backend_update_step(
+        self: keras.Optimizer,
+        grads: list[Gradient],
+        trainable_variables: list[Variable],
+        learning_rate: tf.Tensor,
+    ) -> None:
+        """`update_step` gets all that follows from the learning rate, computed once."""
+        rates = self._begin_updates(grads, trainable_variables, learning_rate)
+        keras.Optimizer._backend_update_step(self, grads, trainable_variables, rates)
 
     def _all_reduce_sum_gradients(self, grads_and_vars: Structure) -> Structure:
         """`_prepare` has summed them."""

@@ -32,6 +32,14 @@ def local_copy(variable: tf.Variable) -> tf.Variable:
     return next((copy for copy in copies if copy.handle is variable.handle), variable)
 
 
+def own_copies(variable: tf.Variable) -> list[tf.Variable]:
+    """The copies that the caller must write: its replica's, or outside a replica all of them."""
+    own = local_copy(variable)
+    if not isinstance(own, tf.distribute.DistributedValues):
+        return [own]
+    return list(own.distribute_strategy.experimental_local_results(own))
+
+
 def sum_over_replicas(values: Structure) -> Structure:
     """The sum of each tensor in a structure. `None` stays, and sparse rows are concatenated."""
     present = [value for value in tf.nest.flatten(values) if value is not None]

@@ -13,7 +13,7 @@ import tensorflow as tf
 from sampled_seq_loss.base.devices import on_cpu
 from sampled_seq_loss.base.gradients import WithBackward, custom_gradient, opaque_gradient
 from sampled_seq_loss.base.indexing import starts_run
-from sampled_seq_loss.base.private_apis import in_xla
+from sampled_seq_loss.base.private_apis import in_xla, wants_determinism
 from sampled_seq_loss.base.tensors import size_of
 
 
@@ -27,6 +27,11 @@ class Runtime:
     def prefers_large_ops(self) -> bool:
         """Whether few large ops of known sizes beat many that fit a cache or skip some work."""
         return not on_cpu()
+
+    @property
+    def scatters_on_host(self) -> bool:
+        """Whether a scatter copies its whole target to the host and back."""
+        return wants_determinism() and not on_cpu()
 
     def on_host(self) -> contextlib.AbstractContextManager[object]:
         """A scope for work on ids and flags. No tensor of hidden states or rows may be used in it.
@@ -78,6 +83,7 @@ class _Xla(Runtime):
     """Inside a function that XLA compiles."""
 
     compiled = multiplies_halves = prefers_large_ops = True
+    scatters_on_host = False
 
     def on_host(self) -> contextlib.AbstractContextManager[object]:
         """A compiled program has one device."""

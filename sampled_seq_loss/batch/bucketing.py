@@ -9,11 +9,13 @@ import tensorflow as tf
 from sampled_seq_loss.base.checks import require_int
 from sampled_seq_loss.base.guards import fail_if
 from sampled_seq_loss.base.tracing import without_autograph
-from sampled_seq_loss.base.types import Nested
+from sampled_seq_loss.base.types import DenseOrRagged, Nested, Size
 
 # Under XLA each length costs a compilation, so they lie closest where most sentences are.
 _SHORT_LENGTHS = (4, 6, 8, 10, 12, 15, 19, 24, 30, 38, 48, 64, 80, 104, 128, 176, 256, 352)
 _MOST_TOKENS = 2**30
+# Lengths are measured for this many examples at a time, or for as many as may hold these numbers.
+_CHUNK_EXAMPLES, _CHUNK_NUMBERS = 1024, 2**24
 
 
 def batch_by_tokens(
@@ -60,28 +62,85 @@ def batch_by_tokens(
     longest = require_int(
         "max_length", max_tokens if max_length is None else max_length, 1, max_tokens
     )
-    # This also turns the rows of a ragged tensor into dense ones.
-    flat = dataset.map(lambda *example: tuple(tf.nest.flatten(example)))
-    sequences = _find_sequences(flat.element_spec)
-    message = (
-        f"Each example of `dataset` must have at most max_length={longest} steps. "
-        "Received: one of {length}."
-    )
+    structure, given = dataset.element_spec, tf.nest.flatten(dataset.element_spec)
+    specs = tuple(map(_as_dense, given))
+    sequences, padding = _find_sequences(specs), _read_padding(padding_values, structure, specs)
+    lengths = [*itertools.takewhile(lambda length: length < longest, _lengths()), longest]
+    # The rows of ragged tensors are cheaper to batch as they are, which dense ones rule out.
+    stays_ragged = not any(isinstance(x, tf.TensorSpec) and None in x.shape for x in given)
+    widest = max(specs[place].shape[1:].num_elements() for place in sequences)
+    chunk = min(max(_CHUNK_NUMBERS // max(longest * widest, 1), 1), _CHUNK_EXAMPLES)
+
+    # A call of a function costs ten times as much as batching an example, so none is for one.
+    @without_autograph
+    def with_padded_lengths(*window: tf.data.Dataset) -> tf.data.Dataset:
+        parts = tf.nest.flatten(window)
+        steps = tf.reduce_max([_count_steps(parts[place], chunk) for place in sequences], 0)
+        padded = tf.gather([*lengths, 0], tf.searchsorted(tf.cast(lengths, tf.int64), steps))
+        keys = tf.data.Dataset.from_tensor_slices(tf.maximum(tf.cast(padded, tf.int64), steps))
+        if not stays_ragged:
+            parts = [x.map(tf.identity) if _is_ragged(x.element_spec) else x for x in parts]
+        return tf.data.Dataset.zip(keys, *parts)
+
+    def shape_of(spec: tf.TensorSpec, length: tf.Tensor) -> list[Size]:
+        return [length if size is None else size for size in spec.shape]
+
+    def count_rows(length: tf.Tensor) -> tf.Tensor:
+        return tf.maximum(max_tokens // length, 1)
 
     @without_autograph
-    def length_of(*example: tf.Tensor) -> tf.Tensor:
-        length = tf.reduce_max([tf.shape(example[place])[0] for place in sequences])
-        return tf.where(fail_if(length > longest, message, length=length), 0, length)
+    def batch(length: tf.Tensor, group: tf.data.Dataset) -> tf.data.Dataset:
+        if stays_ragged:
+            return group.batch(count_rows(length))
+        shapes = [], *(shape_of(spec, length) for spec in specs)
+        return group.padded_batch(count_rows(length), shapes, (np.int64(0), *padding))
 
-    lengths = [*itertools.takewhile(lambda length: length < longest, _lengths()), longest]
-    batches = flat.bucket_by_sequence_length(
-        length_of,
-        [length + 1 for length in lengths],
-        [*(max_tokens // length for length in lengths), 1],  # No example reaches the last bucket.
-        padding_values=_read_padding(padding_values, dataset.element_spec, flat.element_spec),
-        pad_to_bucket_boundary=True,
+    @without_autograph
+    def finish(keys: tf.Tensor, *parts: DenseOrRagged) -> Nested:
+        too_long = fail_if(
+            keys[0] > longest,
+            f"Each example of `dataset` must have at most max_length={longest} steps. "
+            "Received: one of {length}.",
+            length=keys[0],
+        )
+        with tf.control_dependencies([too_long]):
+            dense = [
+                tf.ensure_shape(
+                    x.to_tensor(value, shape=[x.nrows(tf.int64), *shape_of(spec, keys[0])])
+                    if _is_ragged(x)
+                    else x,
+                    [None, *spec.shape],
+                )
+                for x, spec, value in zip(parts, specs, padding, strict=True)
+            ]
+        return tf.nest.pack_sequence_as(structure, dense)
+
+    keyed = dataset.window(chunk).flat_map(with_padded_lengths)
+    return keyed.group_by_window(lambda key, *_: key, batch, window_size_func=count_rows).map(
+        finish
     )
-    return batches.map(lambda *batch: tf.nest.pack_sequence_as(dataset.element_spec, batch))
+
+
+def _is_ragged(value: object) -> bool:
+    return isinstance(value, tf.RaggedTensor | tf.RaggedTensorSpec)
+
+
+def _as_dense(spec: tf.TypeSpec) -> tf.TypeSpec:
+    """A row of a ragged tensor is dense, though its spec is not."""
+    is_row = _is_ragged(spec) and not spec.ragged_rank
+    return tf.TensorSpec(spec.shape, spec.dtype) if is_row else spec
+
+
+def _count_steps(sequences: tf.data.Dataset, most: int) -> tf.Tensor:
+    """The int64 lengths of all of at most `most` sequences."""
+    if _is_ragged(sequences.element_spec):
+        return tf.cast(sequences.batch(most).get_single_element().row_lengths(), tf.int64)
+    if sequences.element_spec.shape.rank > 1:  # Listing each number would cost more than a call.
+        return sequences.map(lambda x: tf.shape(x, tf.int64)[0]).batch(most).get_single_element()
+    listed = sequences.sparse_batch(most, [None]).get_single_element()
+    rows = tf.range(listed.dense_shape[0] + 1)
+    starts = tf.searchsorted(listed.indices[:, 0], rows, out_type=tf.int64)
+    return starts[1:] - starts[:-1]
 
 
 def _lengths() -> Iterator[int]:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from sampled_seq_loss.base.checks import as_tensor, as_whole_numbers
 from sampled_seq_loss.base.guards import fail_if, require_size
 from sampled_seq_loss.base.runtime import Runtime, current_runtime
-from sampled_seq_loss.base.tensors import EMPTY, size_of
+from sampled_seq_loss.base.tensors import EMPTY, size_of, widen
 from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, Size
 from sampled_seq_loss.batch.padding import is_ignored
 from sampled_seq_loss.batch.sequences import is_ragged, to_grid
@@ -85,16 +85,19 @@ def read_id_sets(
     vocab_size: Size,
     runtime: Runtime,
     padding: dict[str, int | None] | None = None,
+    *,
+    compact: bool = False,
 ) -> IdSets:
     """Validates `[K]` or `[B, K]` ids, dense or ragged.
 
-    `EMPTY` is always padding, and `padding` names further marks of it.
+    `EMPTY` is always padding, and `padding` names further marks of it. A `compact` result may
+    be shorter, and has no `grid`. That pays where one long row makes most of the batch filling.
     """
     marks = {str(EMPTY): EMPTY, **(padding or {})}
     value = as_tensor(name, given, ragged=True)
     if value.shape.rank not in (1, 2):
         raise ValueError(f"`{name}` must be [K] or [B, K]. Received: shape {value.shape}.")
-    values, sets, count = _flatten(value, runtime)
+    values, sets, count = _flatten(value, runtime, compact and not runtime.prefers_large_ops)
     per_row, bad_shape = value.shape.rank == 2, tf.constant(False)
     if per_row:
         bad_shape = require_size(
@@ -119,18 +122,27 @@ def read_id_sets(
         return IdSets(tf.where(not_an_id, EMPTY, ids), sets, count, bad_shape | (faults > 0), value)
 
 
-def read_token_sets(name: str, given: RaggedLike, tokens: Tokens, vocab_size: int) -> IdSets:
+def read_token_sets(
+    name: str, given: RaggedLike, tokens: Tokens, vocab_size: int, *, compact: bool = False
+) -> IdSets:
     """`read_id_sets` for an argument of a loss, whose `ignore_class` is padding too."""
-    padding = {"`ignore_class`": tokens.source.ignore_class}
-    return read_id_sets(name, given, tokens.batch_size, vocab_size, tokens.runtime, padding)
+    padding, sizes = {"`ignore_class`": tokens.source.ignore_class}, (tokens.batch_size, vocab_size)
+    return read_id_sets(name, given, *sizes, tokens.runtime, padding, compact=compact)
 
 
-def _flatten(value: DenseOrRagged, runtime: Runtime) -> tuple[tf.Tensor, tf.Tensor, Size]:
-    """All entries, the row of each, and the number of rows."""
+def _flatten(
+    value: DenseOrRagged, runtime: Runtime, skips_repeats: bool
+) -> tuple[tf.Tensor, tf.Tensor, Size]:
+    """The entries, the row of each, and the number of rows."""
     if is_ragged(value):
         ends = tf.cast(value.row_splits, tf.int32)
         rows = runtime.count_below(ends, tf.range(tf.size(value.values)) + 1) - 1
         return value.values, rows, size_of(ends, 0) - 1
+    if skips_repeats and value.shape.rank == 2:
+        wide = widen(value)
+        is_new = tf.ones_like(wide[:, :1], tf.bool), tf.not_equal(wide[:, 1:], wide[:, :-1])
+        places = tf.where(tf.concat(is_new, 1))
+        return tf.gather_nd(value, places), tf.cast(places[:, 0], tf.int32), size_of(value, 0)
     values = tf.reshape(value, [-1])
     rows = tf.range(tf.size(values)) // tf.maximum(tf.shape(value)[-1], 1)
     return values, rows, size_of(value, 0) if value.shape.rank == 2 else 1

@@ -26,8 +26,12 @@ def fused_losses(projection: Projection, objective: Softmax, removes_hits: bool)
 
     @runtime.with_gradient
     def summarise(queries: tf.Tensor, keys: tf.Tensor, offsets: tf.Tensor) -> WithBackward:
+        near = None
+        if scorer.rounds:
+            own = tf.reduce_sum(tokens.per_label(queries) * tf.gather(keys, label_at), 1)
+            near = tf.stop_gradient(tokens.mean_over_labels(own))
         products, products_backward = candidate_products(
-            projection, groups, queries, keys, drawn_at
+            projection, groups, queries, keys, drawn_at, near
         )
         label_products = labels.products(products, queries, keys)
         # Here and below, waiting for a matrix's other readers lets the next op overwrite it.

@@ -28,11 +28,17 @@ def read_rows(
 
 
 def candidate_products(
-    projection: Projection, groups: Groups, queries: tf.Tensor, keys: tf.Tensor, drawn_at: tf.Tensor
+    projection: Projection,
+    groups: Groups,
+    queries: tf.Tensor,
+    keys: tf.Tensor,
+    drawn_at: tf.Tensor,
+    near: tf.Tensor | None,
 ) -> tuple[tf.Tensor, Backward]:
     """`queries[n] . keys[drawn_at[group of n, s]]` as `[N, S]`.
 
-    Also returns the function from that result's gradient to those of `queries` and `keys`.
+    Also returns the function from that result's gradient to those of `queries` and `keys`. For
+    `near` see `Scorer.products_near`.
     """
     if groups.slots is not None:
         chunks = _Chunks(projection, groups, queries, keys, drawn_at)
@@ -50,7 +56,7 @@ def candidate_products(
             return d_queries, tf.scatter_nd(drawn_at[0, :, None], d_drawn, tf.shape(keys))
         return d_queries, tf.concat([d_drawn, tf.zeros_like(others)], 0)
 
-    return scorer.product(queries, drawn, transpose_b=True), backward
+    return scorer.products_near(queries, drawn, near), backward
 
 
 class _Chunks:

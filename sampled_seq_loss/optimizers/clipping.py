@@ -21,7 +21,9 @@ def clip(
 
 def _within_norm(gradients: list[Gradient], limit: float) -> list[Gradient]:
     # TensorFlow's own functions want one type for all, and pass over each gradient twice more.
-    halves = [tf.cast(tf.nn.l2_loss(values_of(gradient)), tf.float64) for gradient in gradients]
+    halves = [
+        tf.cast(x, tf.float64) for x in map_values(tf.nn.l2_loss, [*map(values_of, gradients)])
+    ]
     norm = tf.sqrt(2 * tf.add_n(halves))
     # An infinite norm gives NaN, as in Keras, and not a plausible gradient of zero.
     scale = limit / tf.maximum(norm, limit) + (norm - norm)

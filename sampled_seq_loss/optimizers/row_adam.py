@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import is_number, require_number
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, serializable
-from sampled_seq_loss.base.merging import is_sparse, values_of, whole_gradients
+from sampled_seq_loss.base.merging import is_sparse, map_values, whole_gradients
 from sampled_seq_loss.base.private_apis import (
     OptimizerHooks,
     has_weight_decay,
@@ -21,30 +21,16 @@ from sampled_seq_loss.base.seeds import other_seed
 from sampled_seq_loss.base.tensors import type_of_sums
 from sampled_seq_loss.base.tracing import without_autograph
 from sampled_seq_loss.base.types import Config, Gradient, ScalarLike, Variable
+from sampled_seq_loss.optimizers.adam_rule import Rates, State, update_rows, update_whole
 from sampled_seq_loss.optimizers.clipping import clip
 from sampled_seq_loss.optimizers.decay import exclude_positions, undecayed_positions
 from sampled_seq_loss.optimizers.rounding import HALF_TYPES, round_stochastically
+from sampled_seq_loss.optimizers.settling import settle
 from sampled_seq_loss.optimizers.skipping import update_if_finite
-from sampled_seq_loss.optimizers.updating import Rows, Whole
 
 LearningRate: TypeAlias = (
     float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], ScalarLike]
 )
-# A schedule may ask for all of the weights to decay, which has no logarithm.
-_MOST_DECAY = 1 - 2**-40
-
-
-class _State(NamedTuple):
-    """What the optimiser keeps for one variable.
-
-    A row owes the decay of the updates that left it out. That is `clock - stamps[row]`.
-    """
-
-    momentum: Variable | None  # None for a variable in `sparse_only`
-    momentum_stamp: Variable | None  # The number of updates at the last dense one
-    velocity: Variable
-    clock: Variable  # [2]: the number of updates, and the sum of log(1 - rate * weight_decay)
-    stamps: Variable  # [rows, 2]: the clock at each row's last update
 
 
 @serializable
@@ -159,7 +145,7 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
             for variable, name in zip(variables, names, strict=True)
         ]
 
-    def _new_state(self, variable: Variable, sparse_only: bool) -> _State:
+    def _new_state(self, variable: Variable, sparse_only: bool) -> State:
         stored, shape = unwrap_variable(variable), tuple(variable.shape)
         # In half precision beta_2 * v rounds to v, and small squares to zero.
         dtype = type_of_sums(stored.dtype).name
@@ -169,7 +155,7 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
             return self.add_variable(shape, dtype=dtype, name=f"{prefix}_{name}")
 
         with self._strategy.extended.colocate_vars_with(stored):
-            return _State(
+            return State(
                 momentum=None if sparse_only else add("momentum", shape, dtype),
                 momentum_stamp=None if sparse_only else add("momentum_stamp", (), "float64"),
                 velocity=add("velocity", shape, dtype),
@@ -203,61 +189,38 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
                     "`num_sampled` below V."
                 )
 
-    def _state_of(self, variable: Variable) -> _State:
+    def _state_of(self, variable: Variable) -> State:
         slots = self._states[variable_index(self, variable)]
-        return _State(*(local_copy(unwrap_variable(slot)) for slot in slots))
+        return State(*(local_copy(unwrap_variable(slot)) for slot in slots))
 
     def _prepare(self, gradients: list[Gradient]) -> list[Gradient]:
-        whole = whole_gradients([tf.cast(x, type_of_sums(x.dtype)) for x in gradients])
-        return clip(whole, self.clipnorm, self.global_clipnorm, self.clipvalue)
+        widened = map_values(lambda x: tf.cast(x, type_of_sums(x.dtype)), gradients)
+        return clip(whole_gradients(widened), self.clipnorm, self.global_clipnorm, self.clipvalue)
+
+    def _begin_updates(
+        self, gradients: list[Gradient], variables: list[Variable], learning_rate: ScalarLike
+    ) -> dict[str, Rates]:
+        """The step's rates, for each type of state."""
+        pairs = zip(gradients, variables, strict=True)
+        dense = [variable for gradient, variable in pairs if not is_sparse(gradient)]
+        debtors = [
+            (unwrap_variable(x), self._state_of(x), has_weight_decay(self, x)) for x in dense
+        ]
+        settle(debtors, (self.beta_1, self.beta_2))
+        betas, decay = (self.beta_1, self.beta_2), self.weight_decay or 0.0
+        return {
+            dtype.name: Rates.of(learning_rate, self.iterations, betas, self.epsilon, decay, dtype)
+            for dtype in (tf.float32, tf.float64)
+        }
 
     def update_step(
-        self, gradient: Gradient, variable: Variable, learning_rate: ScalarLike
+        self, gradient: Gradient, variable: Variable, learning_rate: dict[str, Rates]
     ) -> None:
-        """Updates one variable with a gradient that has each row once."""
-        # Otherwise every decayed moment is computed at once, and held through the backward pass.
-        with tf.control_dependencies([values_of(gradient)]):
-            self._update(gradient, variable, learning_rate)
-
-    def _update(self, gradient: Gradient, variable: Variable, learning_rate: ScalarLike) -> None:
+        """Updates one variable with a gradient that has each row once. Only `apply` calls it."""
         state = self._state_of(variable)
-        part = Rows(gradient, variable.shape[0]) if is_sparse(gradient) else Whole()
-        dtype = state.velocity.dtype
-        values = tf.cast(values_of(gradient), dtype)
-        rate, step = tf.cast(learning_rate, tf.float64), tf.cast(self.iterations, tf.float64) + 1
-        weight_decay = self.weight_decay if has_weight_decay(self, variable) else 0.0
-
-        tick = tf.stack([1.0, tf.math.log1p(-tf.minimum(rate * weight_decay, _MOST_DECAY))])
-        clock, stamps = tf.convert_to_tensor(state.clock.assign_add(tick)), part.read(state.stamps)
-        elapsed = clock - stamps
-        kept, lost = self._decay(elapsed, state.velocity)
-        velocity = kept * part.read(state.velocity) + tf.square(values) * (1 - self.beta_2)
-        # This is the clock. XLA would copy all stamps if the write did not depend on the read.
-        part.write(state.stamps, stamps + elapsed)
-        part.write(state.velocity, velocity)
-
-        root = tf.sqrt(1 - self.beta_2**step)
-        if is_sparse(gradient):
-            direction, size, epsilon = values, rate * root, self.epsilon * root
-        else:  # Keras's Adam, which adds epsilon before it corrects the second moment.
-            share = tf.cast(self.beta_1 ** tf.maximum(clock[0] - state.momentum_stamp, 1), dtype)
-            direction = share * state.momentum + values * (1 - self.beta_1)
-            part.write(state.momentum, direction)
-            part.write(state.momentum_stamp, clock[0])
-            size, epsilon = rate * root / (1 - self.beta_1**step), self.epsilon
-        denominator = tf.sqrt(velocity) + tf.cast(epsilon, dtype)
-        change = direction * tf.cast(size, dtype) / denominator
-        if weight_decay:
-            change += lost * tf.cast(part.read(variable), dtype)
-        self._subtract(part, variable, change)
-
-    def _subtract(self, part: Rows | Whole, variable: Variable, change: tf.Tensor) -> None:
-        dtype = tf.as_dtype(variable.dtype)
-        if dtype not in HALF_TYPES:
-            part.subtract(variable, change)
-            return
-        exact = tf.cast(part.read(variable), change.dtype) - change
-        part.replace(variable, round_stochastically(exact, dtype, self._seed_of(variable)))
+        rates, decays = learning_rate[state.velocity.dtype.name], has_weight_decay(self, variable)
+        update = update_rows if is_sparse(gradient) else update_whole
+        update(gradient, variable, state, rates, decays, lambda: self._seed_of(variable))
 
     def _update_average(self, average: keras.Variable, variable: Variable) -> None:
         """That of `use_ema`, which starts from the variable after the first update."""
@@ -272,15 +235,6 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
     def _seed_of(self, variable: Variable) -> tf.Tensor:
         """It follows from the saved state, so replicas agree and a resumed run repeats."""
         return tf.stack([tf.cast(self.iterations, tf.int64), variable_index(self, variable)])
-
-    def _decay(self, elapsed: tf.Tensor, like: tf.Variable) -> tuple[tf.Tensor, tf.Tensor]:
-        """The share of each row's second moment that is kept, and of its weights that is lost."""
-        updates, log_weight = tf.unstack(elapsed, 2, axis=-1)
-        # With parameter servers, another worker may have stamped the row with a later clock.
-        shares = self.beta_2 ** tf.maximum(updates, 1), -tf.math.expm1(log_weight)
-        shape = [-1, *[1] * (like.shape.rank - 1)] if like.shape.rank else []
-        kept, lost = (tf.reshape(tf.cast(share, like.dtype), shape) for share in shares)
-        return kept, lost
 
     def get_config(self) -> Config:
         names = "beta_1", "beta_2", "epsilon"
@@ -307,7 +261,7 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
 
 def start_rows_now(optimizer: RowAdam, variable: Variable, first: int) -> None:
     """The rows from `first` on are new, so they owe no weight decay for the steps so far."""
-    state = _State(*optimizer._states[variable_index(optimizer, variable)])
+    state = State(*optimizer._states[variable_index(optimizer, variable)])
     stamps = state.stamps.numpy()
     stamps[first:] = state.clock.numpy()
     state.stamps.assign(stamps)

@@ -73,7 +73,11 @@ class Walk:
         exclusions: Sequence[Exclusion],
         block_size: BlockSize,
         serves: bool = False,
+        near: tf.Tensor | None = None,
+        labels: tf.Tensor | None = None,
     ) -> None:
+        self.near = near  # See `Scorer.products_near`.
+        self.label_columns = None if labels is None else span.columns_of(labels)
         self.serves = serves  # On the CPU, where a single query is common.
         self.span, self.queries, self.scorer = span, queries, scorer
         self.exclusions = [span.in_columns(exclusion) for exclusion in exclusions]
@@ -86,7 +90,8 @@ class Walk:
         """The last of `sums = visit(block, sums)`. No block is visited unless `wanted`."""
 
         def keep_shape(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-            return tf.ensure_shape(new, old.shape) if isinstance(old, tf.Tensor) else new
+            is_lost = isinstance(old, tf.Tensor) and not new.shape.is_subtype_of(old.shape)
+            return tf.ensure_shape(new, old.shape) if is_lost else new
 
         def body(index: tf.Tensor, sums: Structure) -> tuple[tf.Tensor, Structure]:
             updated = visit(Block(self, index), sums)
@@ -103,12 +108,18 @@ class Block:
         span, self._walk, self.index, self.width = walk.span, walk, index, walk.width
         self.start = tf.minimum(index * self.width, span.size - self.width)
         self.repeats = index * self.width - self.start  # The block before had this many of them.
-        self.is_repeat = tf.range(self.width) < self.repeats
+        self.first, self.stop = (
+            tf.cast(x, tf.int64) for x in (self.start, self.start + self.width)
+        )
+        self.places = tf.range(tf.cast(self.width, tf.int64))  # The columns of `logits`.
+        self.columns = self.first + self.places  # Those of the span.
+        self._first_new = tf.cast(index * self.width, tf.int64)
+        self.is_repeat = self.columns < self._first_new
         self._dropped = self.is_repeat
         if span.dropped is not None:
             self._dropped |= self.part_of(span.dropped)
-        self._rows = tf.cast(self.part_of(span.rows, -2), walk.scorer.dtype)
-        self.keys = walk.scorer.keys(self._rows)
+        self._rows = self.part_of(span.rows, -2)
+        self.keys = walk.scorer.bare_keys(self._rows)
 
     @functools.cached_property
     def logits(self) -> tf.Tensor:
@@ -121,24 +132,25 @@ class Block:
         return self._logits_backward(d_logits)
 
     def rows_backward(self, d_keys: tf.Tensor) -> tf.Tensor:
-        """The gradient of the span's rows, from that of `keys`."""
+        """The gradient of the span's rows, from that of `keys`. It is in the type of the sums."""
+        if not self._walk.scorer.cosine:
+            return d_keys
+        rows = tf.cast(self._rows, d_keys.dtype)
         with tf.GradientTape() as tape:
-            tape.watch(self._rows)
-            keys = self._walk.scorer.keys(self._rows)
-        return tf.cast(tape.gradient(keys, self._rows, d_keys), self._walk.span.rows.dtype)
-
-    @property
-    def columns(self) -> tf.Tensor:
-        """The `[width]` places of the block's classes in the span."""
-        return self.start + tf.range(self.width)
+            tape.watch(rows)
+            keys = self._walk.scorer.keys(rows)
+        return tape.gradient(keys, rows, d_keys)
 
     def ids_of(self, columns: tf.Tensor) -> tf.Tensor:
-        """The ids in `[N, K]` columns of `logits`."""
-        return self._walk.span.ids_of(self.start + columns)
+        """The ids in `[N, K]` int64 columns of `logits`."""
+        return self._walk.span.ids_of(self.first + columns)
 
-    def columns_of(self, ids: tf.Tensor) -> tf.Tensor:
-        """The columns of `logits` that `ids` have. Those of other classes are outside them."""
-        return self._walk.span.columns_of(ids) - self.start
+    @functools.cached_property
+    def labels(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each label's column of `logits`, or 0; and whether it is in this block at all."""
+        columns = self._walk.label_columns
+        inside = (columns >= self._first_new) & (columns < self.stop)
+        return tf.where(inside, columns - self.first, 0), inside
 
     def zero_dropped(self, matrix: tf.Tensor) -> tf.Tensor:
         """A matrix like `logits`, with zero where they are dropped. For a span of all queries."""
@@ -149,7 +161,7 @@ class Block:
         if self.keys.shape.rank == 2:
             if self._walk.serves and scorer.is_linear:
                 return self._served_logits(offsets), lambda d_logits: d_logits
-            products = scorer.product(queries, self.keys, transpose_b=True)
+            products = scorer.products_near(queries, self.keys, self._walk.near)
             return scorer.logits(products, offsets, dropped=self._dropped)
         # Each row of the batch has its own classes, and as many queries as any other.
         (count, hidden_size), batch_size = sizes_of(queries), size_of(self.keys, 0)

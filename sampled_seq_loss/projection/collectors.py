@@ -15,7 +15,7 @@ class Collector:
     """Keeps the blocks in a list. Writing into a tensor would copy all of it."""
 
     def blank(self, like: tf.Tensor, walk: Walk) -> Collected:
-        """Room for a `[C, ...]` result."""
+        """Room for a `[C, ...]` result of the same type."""
         shape = [None, *like.shape[1:]]
         return tf.TensorArray(
             like.dtype, walk.count, clear_after_read=False, infer_shape=False, element_shape=shape
@@ -23,7 +23,7 @@ class Collector:
 
     def write(self, collected: Collected, block: Block, values: tf.Tensor) -> Collected:
         """Stores a block's `[width, ...]` values."""
-        return collected.write(block.index, values[block.repeats :])
+        return collected.write(block.index, tf.cast(values[block.repeats :], collected.dtype))
 
     def whole(self, collected: Collected, like: tf.Tensor) -> tf.Tensor:
         """The result, after the last block."""
@@ -35,6 +35,10 @@ class Accumulator(Collector):
 
     def __init__(self, has_earlier: tf.Tensor) -> None:
         self._has_earlier = has_earlier
+
+    def blank(self, like: tf.Tensor, walk: Walk) -> Collected:
+        """Half precision would lose the sums."""
+        return super().blank(tf.cast(like[:0], walk.scorer.dtype), walk)
 
     def write(self, collected: Collected, block: Block, values: tf.Tensor) -> Collected:
         new = values[block.repeats :]
@@ -50,8 +54,10 @@ class _InPlace(Collector):
 
     def write(self, collected: Collected, block: Block, values: tf.Tensor) -> Collected:
         # XLA skips the places past the end.
-        places = tf.where(block.is_repeat, size_of(collected, 0), block.columns)
-        return tf.tensor_scatter_nd_update(collected, places[:, None], values)
+        places = tf.where(block.is_repeat, tf.cast(size_of(collected, 0), tf.int64), block.columns)
+        return tf.tensor_scatter_nd_update(
+            collected, places[:, None], tf.cast(values, collected.dtype)
+        )
 
     def whole(self, collected: Collected, like: tf.Tensor) -> tf.Tensor:
         return collected

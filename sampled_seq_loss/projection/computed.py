@@ -108,7 +108,7 @@ class _Computed:
     bias: Bias
     hidden_size: int
     dtype: tf.DType
-    is_stored = False
+    is_stored, devices = False, ("",)
 
     @property
     def vocab_size(self) -> int:
@@ -127,14 +127,11 @@ class _Computed:
             rows, bias = self.read(tf.range(self.vocab_size) if ids is None else ids, dtype)
         return [tf.stop_gradient(rows)], tf.stop_gradient(bias)
 
-    def whole_bias(self, dtype: tf.DType) -> tf.Tensor:
-        return self.bias.whole(dtype)
-
     def with_dense_gradients(self) -> Table:
         return self.in_tensors().with_dense_gradients()
 
     def in_tensors(self) -> Table:
-        return StoredTable(self.shards, self.bias).in_tensors()
+        return StoredTable(self.shards, [""], self.bias).in_tensors()
 
     def _fitting(self, rows: tf.Tensor) -> tf.Tensor:
         if rows.shape[1] != self.hidden_size:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.indexing import starts_run
+from sampled_seq_loss.base.indexing import flags_at, starts_run
 from sampled_seq_loss.base.runtime import Runtime
 from sampled_seq_loss.base.tensors import EMPTY, sizes_of
 from sampled_seq_loss.base.types import RaggedLike, Size
@@ -18,7 +18,7 @@ from sampled_seq_loss.projection.logits import TensorMap
 class Exclusion:
     """R sets of ids in one flat list, and the set that each of N queries must not pick from."""
 
-    ids: tf.Tensor  # int32; some may be EMPTY
+    ids: tf.Tensor  # Some may be EMPTY. In a walk they are int64.
     sets: tf.Tensor  # Each id's set.
     num_sets: Size  # R
     set_of_query: tf.Tensor | None  # [N], ascending; None if all queries share one set
@@ -31,11 +31,10 @@ class Exclusion:
 
     def mask(self, first: Size, width: Size) -> tf.Tensor:
         """Which of `width` ids from `first` on are excluded: `[N, width]`, or shared `[width]`."""
-        columns = self.ids - first
-        inside = tf.cast((columns >= 0) & (columns < width), tf.int32)
-        places = tf.stack([self.sets, columns * inside], 1)
+        columns, inside = self._columns(first, width)
+        places = tf.stack([tf.cast(self.sets, tf.int64), tf.where(inside, columns, 0)], 1)
         # One more set, so that a batch without rows has somewhere to scatter.
-        marks = tf.scatter_nd(places, inside, [self.num_sets + 1, width]) > 0
+        marks = flags_at(places, inside, [self.num_sets + 1, width])
         return marks[0] if self.set_of_query is None else tf.gather(marks, self.set_of_query)
 
     def fill(self, matrix: tf.Tensor, first: Size, width: Size, value: float) -> tf.Tensor:
@@ -61,10 +60,16 @@ class Exclusion:
         """Otherwise few entries are excluded, and touching those alone beats a mask of all."""
         return self.set_of_query is None or self.runtime.prefers_large_ops
 
+    def _columns(self, first: Size, width: Size) -> tuple[tf.Tensor, tf.Tensor]:
+        """The ids counted from `first`, and which of them are among `width`."""
+        columns = tf.cast(self.ids, tf.int64) - tf.cast(first, tf.int64)
+        return columns, (columns >= 0) & (columns < tf.cast(width, tf.int64))
+
     def _places(self, first: Size, width: Size) -> tf.Tensor:
         """The row and column of each excluded entry."""
-        inside = tf.where((self.ids >= first) & (self.ids < first + width))[:, 0]
-        sets, columns = tf.gather(self.sets, inside), tf.gather(self.ids, inside) - first
+        columns, inside = self._columns(first, width)
+        found = tf.where(inside)[:, 0]
+        sets, columns = tf.gather(self.sets, found), tf.cast(tf.gather(columns, found), tf.int32)
         ascending = tf.concat([self.set_of_query, [self.num_sets]], 0)
         queries = tf.ragged.range(*(tf.searchsorted(ascending, x) for x in (sets, sets + 1)))
         return tf.stack([queries.values, tf.gather(columns, queries.value_rowids())], 1)
@@ -109,7 +114,7 @@ class ReadSets(NamedTuple):
 
 def read_sets(name: str, ids: RaggedLike, tokens: Tokens, vocab_size: int) -> ReadSets:
     """Validates `[K]` or `[B, K]` ids."""
-    given = read_token_sets(name, ids, tokens, vocab_size)
+    given = read_token_sets(name, ids, tokens, vocab_size, compact=True)
     filler = tf.cast([given.count], tf.int64) * vocab_size
     keys = tf.cast(given.sets, tf.int64) * vocab_size + tf.cast(given.ids, tf.int64)
     keys = tf.sort(tf.concat([tf.where(tf.equal(given.ids, EMPTY), filler, keys), filler], 0))

@@ -4,6 +4,8 @@ import dataclasses
 
 import tensorflow as tf
 
+from sampled_seq_loss.base.devices import on_device
+from sampled_seq_loss.base.gradients import placed
 from sampled_seq_loss.base.indexing import starts_run
 from sampled_seq_loss.base.names import LOSS_NAMES, ArgumentNames
 from sampled_seq_loss.base.runtime import Runtime, current_runtime
@@ -15,10 +17,10 @@ from sampled_seq_loss.batch.states import read_states
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.blocks import BlockSize, Walk, fastest_block_size
 from sampled_seq_loss.projection.computed import ComputedTable, Embeddings, read_computed_table
-from sampled_seq_loss.projection.exclusion import TokenExclusion, read_exclusion
+from sampled_seq_loss.projection.exclusion import Exclusion, TokenExclusion, read_exclusion
 from sampled_seq_loss.projection.logits import Scorer, read_scorer
 from sampled_seq_loss.projection.spans import ListedSpan, Span
-from sampled_seq_loss.projection.table import Table, first_ids, read_stored_table
+from sampled_seq_loss.projection.table import Table, first_ids, read_stored_table, rows_at
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,38 +49,87 @@ class Projection:
 
     def offsets(self) -> tf.Tensor:
         """Those of all V classes."""
-        return self.scorer.offsets(self.table.whole_bias(self.scorer.dtype))
+        return self.scorer.offsets(self.table.bias.whole(self.scorer.dtype))
 
-    def spans(self, dropped: tf.Tensor | None = None) -> list[Span]:
-        """All classes, a span for each shard. `dropped` flags some of the V for all queries."""
-        spans, shards, offsets = [], self.table.shards, self.offsets()
-        for shard, first in zip(shards, first_ids(shards), strict=True):
-            own = slice(first, first + int(shard.shape[0]))
-            flags = None if dropped is None else dropped[own]
-            spans.append(Span(tf.convert_to_tensor(shard), offsets[own], first, flags))
+    def spans(self, dropped: Exclusion | None = None) -> list[Span]:
+        """All classes, a span for each shard. `dropped` has some that no query may pick."""
+        spans, shards = [], self.table.shards
+        for shard, first, device in zip(shards, first_ids(shards), self.table.devices, strict=True):
+            size = int(shard.shape[0])
+            offsets = self._offsets_on(device, self.table.bias.pieces(first, size), size)
+            with on_device(device):
+                flags = None if dropped is None else dropped.mask(first, size)
+                spans.append(Span(tf.convert_to_tensor(shard), offsets, first, flags, device))
         return spans
+
+    def _offsets_on(self, device: str, bias: list[tf.Tensor], size: int) -> tf.Tensor:
+        def offsets(*inputs: tf.Tensor) -> tf.Tensor:
+            whole = tf.cast(tf.concat(inputs[: len(bias)], 0), self.scorer.dtype)
+            return dataclasses.replace(self.scorer, temperature=inputs[-1]).offsets(whole)
+
+        if not bias:
+            with on_device(device):
+                return tf.zeros([size], self.scorer.dtype)
+        given = self.scorer.temperature
+        return placed(
+            device, offsets, *bias, tf.ones([], self.scorer.dtype) if given is None else given
+        )
 
     def read_once(self) -> "Projection":
         """For a caller that needs all rows, and some of them by their ids."""
         return dataclasses.replace(self, table=self.table.in_tensors())
 
+    def of_tokens(self, start: tf.Tensor, stop: tf.Tensor) -> "Projection":
+        """For a range of the tokens."""
+        if self.exclusion is None or (sets := self.exclusion.set_of_query) is None:
+            return self
+        exclusion = dataclasses.replace(self.exclusion, set_of_query=sets[start:stop])
+        return dataclasses.replace(self, exclusion=exclusion)
+
     def for_ranking(self) -> "Projection":
         """Gives logits in the same order, but before the cap, which rounds large ones to ties."""
         return dataclasses.replace(self, scorer=dataclasses.replace(self.scorer, soft_cap=None))
 
-    def listed(self, ids: tf.Tensor) -> ListedSpan:
-        """The classes among `ids`, each once. Their rows have a sparse gradient."""
-        with self.runtime.on_host():
-            ids = tf.sort(self.runtime.distinct(ids)[0])
-        rows, bias = self.table.read(ids, self.scorer.dtype)
-        offsets, is_copy = self.scorer.offsets(bias), ~starts_run(ids)
-        return ListedSpan(rows, offsets, dropped=is_copy, ids=ids, runtime=self.runtime)
+    def listed(self, ids: tf.Tensor) -> list[ListedSpan]:
+        """The classes among `ids`, each once: a span on each shard's device, or else one.
 
-    def walk(self, span: Span, queries: tf.Tensor, block_size: BlockSize | None = None) -> Walk:
-        """The tokens' pass over a span."""
+        Their rows have a sparse gradient. The table must have been `read_once`.
+        """
+        table, runtime, dtype = self.table, self.runtime, self.scorer.dtype
+        with runtime.on_host():
+            ids = tf.sort(runtime.distinct(ids)[0])
+        offsets = self.scorer.offsets(table.bias.read(ids, dtype))
+        if not any(table.devices):
+            rows, _ = table.read(ids, dtype)
+            return [ListedSpan(rows, offsets, dropped=~starts_run(ids), ids=ids, runtime=runtime)]
+
+        def on_shard(shard: tf.Tensor, first: int, device: str) -> ListedSpan:
+            """It ends in a class that is dropped, so that it is never empty."""
+            with runtime.on_host():
+                low, high = tf.unstack(tf.searchsorted(ids, [first, first + shard.shape[0]]), 2)
+                own = ids[low:high]
+                listed = tf.pad(own, [[0, 1]], constant_values=table.vocab_size)
+            rows = placed(
+                device, lambda x: tf.pad(rows_at(x, own - first), [[0, 1], [0, 0]]), shard
+            )
+            own_offsets, is_spare = tf.pad(offsets[low:high], [[0, 1]]), listed >= table.vocab_size
+            return ListedSpan(
+                rows, own_offsets, dropped=is_spare, device=device, ids=listed, runtime=runtime
+            )
+
+        return [*map(on_shard, table.shards, first_ids(table.shards), table.devices)]
+
+    def walk(
+        self,
+        span: Span,
+        queries: tf.Tensor,
+        block_size: BlockSize | None = None,
+        **options: tf.Tensor | None,
+    ) -> Walk:
+        """The tokens' pass over a span. The options are those of `Walk`."""
         exclusions = [] if self.exclusion is None else [self.exclusion]
         block_size = block_size or fastest_block_size(self.runtime, self.table.hidden_size)
-        return Walk(span, queries, self.scorer, exclusions, block_size)
+        return Walk(span, queries, self.scorer, exclusions, block_size, **options)
 
 
 def read_projection(

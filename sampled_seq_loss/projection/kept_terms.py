@@ -4,8 +4,6 @@ A chunk of tokens goes forward, keeps its terms of Z, and goes backward at once.
 the losses must be known in advance, as it is up to a factor when they are summed.
 """
 
-import dataclasses
-
 import tensorflow as tf
 
 from sampled_seq_loss.base.tensors import size_of
@@ -26,7 +24,7 @@ _Kept = tuple[tf.TensorArray, tf.TensorArray]  # Each block's terms, and their p
 def keeping_pays(projection: Projection) -> bool:
     """Whether this way is possible and faster. On a GPU, products are cheap beside memory."""
     return (
-        projection.table.dtype == projection.scorer.dtype  # Half precision would lose sums.
+        list(projection.table.devices) == [""]
         and projection.scorer.is_linear
         and projection.table.hidden_size >= _LEAST_HIDDEN_SIZE
         and _most_tokens(projection) >= _LEAST_TOKENS
@@ -45,27 +43,28 @@ def forward_and_backward(
     fastest = fastest_block_size(projection.runtime, projection.table.hidden_size)
     block_size = fastest.fixed_for(size)
 
-    def walk_of(part: Softmax) -> Walk:
-        return part.projection.walk(span, part.queries, block_size)
-
     def add_chunk(
         index: tf.Tensor, by_token: list[tf.TensorArray], by_class: tuple[Collected, Collected]
     ) -> tuple[tf.Tensor, list[tf.TensorArray], tuple[Collected, Collected]]:
         start, stop = (tf.minimum(x * size, num_tokens) for x in (index, index + 1))
-        part = _of_tokens(softmax, start, stop)
+        part = softmax.of_tokens(start, stop)
         losses, (d_queries, d_rows, d_offsets) = _run_chunk(
-            part, walk_of(part), d_losses[start:stop], Accumulator(index > 0), by_class
+            part,
+            part.walk(span, block_size),
+            d_losses[start:stop],
+            Accumulator(index > 0),
+            by_class,
         )
         pairs = zip(by_token, (losses, d_queries), strict=True)
         with tf.control_dependencies([d_queries]):  # One chunk's terms at a time.
             return index + 1, [array.write(index, x) for array, x in pairs], (d_rows, d_offsets)
 
-    collector, likes = Collector(), (span.rows, span.offsets)
+    collector, likes = Accumulator(tf.constant(False)), (span.rows, span.offsets)
     by_token = [
         tf.TensorArray(d_losses.dtype, count, infer_shape=False, element_shape=[None, *rest])
         for rest in ([], [projection.table.hidden_size])
     ]
-    by_class = tuple(collector.blank(like, walk_of(softmax)) for like in likes)
+    by_class = tuple(collector.blank(like, softmax.walk(span, block_size)) for like in likes)
     start = tf.constant(0), by_token, by_class
     _, by_token, by_class = tf.while_loop(
         lambda index, *_: index < count, add_chunk, start, parallel_iterations=1
@@ -77,14 +76,6 @@ def forward_and_backward(
 
 def _most_tokens(projection: Projection) -> int:
     return _KEPT_BYTES // (projection.table.vocab_size * projection.scorer.dtype.size)
-
-
-def _of_tokens(softmax: Softmax, start: tf.Tensor, stop: tf.Tensor) -> Softmax:
-    projection, exclusion = softmax.projection, softmax.projection.exclusion
-    if exclusion is not None and exclusion.set_of_query is not None:
-        exclusion = dataclasses.replace(exclusion, set_of_query=exclusion.set_of_query[start:stop])
-        projection = dataclasses.replace(projection, exclusion=exclusion)
-    return Softmax(softmax.queries[start:stop], softmax.targets.of_tokens(start, stop), projection)
 
 
 def _run_chunk(
@@ -103,7 +94,7 @@ def _run_chunk(
         tf.TensorArray(d_losses.dtype, walk.count, infer_shape=False, element_shape=[None] * rank)
         for rank in (2, 1)
     )
-    sums, (values, peaks) = softmax.forward(walk, softmax.no_sums(), keep, room)
+    sums, (values, peaks) = softmax.forward(walk, keep, room)
     log_total = sums.total.result()
     slopes = softmax.targets.slopes(log_total, d_losses)
 

@@ -1,5 +1,7 @@
 """The log of a sum of exponentials, taken a block of logits at a time without overflow."""
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -25,6 +27,14 @@ class LogSumExp(NamedTuple):
         peak = _highest(logits, logits.dtype.min)
         terms = _terms(logits, peak)
         return cls(peak, tf.reduce_sum(terms, 1)), terms
+
+    @classmethod
+    def merged(cls, parts: Sequence["LogSumExp"]) -> "LogSumExp":
+        """The sum of sums over different classes."""
+        if len(parts) == 1:
+            return parts[0]
+        peak = functools.reduce(tf.maximum, [part.peak for part in parts])
+        return cls(peak, tf.add_n([part.mass * tf.exp(part.peak - peak) for part in parts]))
 
     def rescaled(
         self, logits: tf.Tensor, peaks: tf.Tensor | None = None

@@ -12,15 +12,16 @@ from typing import TypeAlias, get_args
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import as_scalar, is_number, one_of, require_number
-from sampled_seq_loss.base.devices import on_cpu
+from sampled_seq_loss.base.devices import multiplies_bfloat16, on_cpu
 from sampled_seq_loss.base.guards import fail_if, nan_where
 from sampled_seq_loss.base.runtime import Runtime
-from sampled_seq_loss.base.tensors import drop, type_of_sums
+from sampled_seq_loss.base.tensors import drop, size_of, type_of_sums
 from sampled_seq_loss.base.types import ScalarLike, Similarity
 
 TensorMap: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
 
 _TEMPERATURE_RULE = "`temperature` must be positive and finite. Received: {value}."
+_ALIGNMENT = 8  # Matrix units want the length of a sum to be a multiple of this.
 
 
 def _unchanged(values: tf.Tensor) -> tf.Tensor:
@@ -33,9 +34,10 @@ def _capped(logits: tf.Tensor, cap: float) -> tuple[tf.Tensor, TensorMap]:
 
 
 def _split(matrix: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """float32 numbers as the digits that TF32 keeps, and the rest."""
+    """float32 numbers as the digits that TF32 keeps, and the rest. Both are 0 unless finite."""
     high = tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(matrix, tf.int32), -(2**13)), tf.float32)
-    return high, matrix - high
+    is_finite = tf.math.is_finite(matrix)  # Or an infinity would meet a zero, or itself.
+    return tf.where(is_finite, high, 0), tf.where(is_finite, matrix - high, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Scorer:
     soft_cap: float | None
     dtype: tf.DType  # That of sums and logits, which is never half precision.
     product_dtype: tf.DType  # That in which matrices are multiplied.
+    # Whether training multiplies in bfloat16, where the result of that is rounded to it as well.
+    rounds: bool = False
     dropped_logit: float = -math.inf
     splits_operands: bool = False  # See `without_tf32`.
 
@@ -61,8 +65,11 @@ class Scorer:
 
     def keys(self, rows: tf.Tensor) -> tf.Tensor:
         """The table's side of the product."""
-        rows = tf.cast(rows, self.dtype)
-        return tf.math.l2_normalize(rows, -1) if self.cosine else rows
+        return self.bare_keys(tf.cast(rows, self.dtype))
+
+    def bare_keys(self, rows: tf.Tensor) -> tf.Tensor:
+        """`keys` in any type, for a caller that only multiplies them."""
+        return tf.math.l2_normalize(tf.cast(rows, self.dtype), -1) if self.cosine else rows
 
     def offsets(self, bias: tf.Tensor) -> tf.Tensor:
         """What the bias adds to a product."""
@@ -110,14 +117,36 @@ class Scorer:
         """A matrix product whose sums and result are never in half precision."""
         if self.product_dtype != self.dtype:
             return tf.matmul(self.operand(a), self.operand(b), output_type=self.dtype, **transposes)
+        a, b = self.operand(a), self.operand(b)
         if not self.splits_operands:
             return tf.matmul(a, b, **transposes)
         (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
-        pairs = (a_low, b_high), (a_high, b_low), (a_high, b_high)
+        pairs = (a_low, b_high), (a_high, b_low), (a - a_low, b - b_low)
         return tf.add_n([tf.matmul(x, y, **transposes) for x, y in pairs])
+
+    def products_near(
+        self, queries: tf.Tensor, keys: tf.Tensor, near: tf.Tensor | None
+    ) -> tf.Tensor:
+        """Those of `[N, H]` and `[C, H]`. In training, `near` has the `[N]` products of the labels.
+
+        Where results are rounded, a further column takes that off inside the float32 sums. So the
+        logits that matter keep their digits, however far from zero they all lie.
+        """
+        if near is None or not self.rounds:
+            return self.product(queries, keys, transpose_b=True)
+        near = tf.cast(tf.where(tf.math.is_finite(near), near, 0)[:, None], tf.bfloat16)
+        queries, keys = (tf.cast(x, tf.bfloat16) for x in (queries, keys))
+        spare = _ALIGNMENT - queries.shape[1] % _ALIGNMENT
+        queries = tf.concat([queries, tf.pad(-near, [[0, 0], [0, spare - 1]])], 1)
+        keys = tf.concat([keys, tf.ones([size_of(keys, 0), spare], tf.bfloat16)], 1)
+        offsets = tf.matmul(queries, keys, transpose_b=True)
+        return tf.cast(offsets, self.dtype) + tf.cast(near, self.dtype)
 
     def spread_over(self, weights: tf.Tensor, vectors: tf.Tensor, **transposes: bool) -> tf.Tensor:
         """`product` for weights that may be tiny, such as the gradient of other products."""
+        if self.rounds:
+            halves = (tf.cast(x, tf.bfloat16) for x in (weights, vectors))
+            return tf.cast(tf.matmul(*halves, **transposes), self.dtype)
         if self.product_dtype != tf.float16:
             return self.product(weights, vectors, **transposes)
         # A mean over many tokens and classes gives gradients below float16's range.
@@ -158,6 +187,9 @@ def read_scorer(
         soft_cap=None if soft_cap is None else float(soft_cap),
         dtype=dtype,
         product_dtype=hidden_dtype if halves else dtype,
+        rounds=(hidden_dtype, dtype) == (tf.bfloat16, tf.float32)
+        and not halves
+        and multiplies_bfloat16(),
     )
 
 

@@ -4,7 +4,7 @@ That gradient is the mean of the keys under the softmax, less the labels' keys. 
 beside Z, on the scale of the same running peak, as in flash attention.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -15,9 +15,12 @@ from sampled_seq_loss.projection.targets import Sums
 
 
 def forward_with_mean_keys(
-    softmax: Softmax, spans: Sequence[Span]
-) -> tuple[Sums, Callable[[tf.Tensor], tf.Tensor]]:
-    """The sums, and the function from the losses' gradient to the queries'. Without smoothing."""
+    softmax: Softmax, span: Span
+) -> tuple[Sums, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]]:
+    """The span's sums, and the function to its part of the queries' gradient. Without smoothing.
+
+    That function takes log Z of all spans, and the gradient of the losses.
+    """
     scorer, targets = softmax.projection.scorer, softmax.targets
 
     def add_keys(block: Block, terms: Terms, key_sums: tf.Tensor) -> tf.Tensor:
@@ -27,32 +30,16 @@ def forward_with_mean_keys(
         rescaling = tf.exp(terms.before.peak - terms.after.peak)
         return key_sums * rescaling[:, None] + scorer.spread_over(weights, block.keys)
 
-    sums, key_sums = softmax.no_sums(), tf.zeros_like(softmax.queries)
-    for span in spans:
-        sums, key_sums = softmax.forward(softmax.walk(span), sums, add_keys, key_sums)
+    sums, key_sums = softmax.forward(softmax.walk(span), add_keys, tf.zeros_like(softmax.queries))
 
-    def backward(d_losses: tf.Tensor) -> tf.Tensor:
-        log_total = sums.total.result()
-        slopes = targets.slopes(log_total, d_losses)
+    def backward(log_total: tf.Tensor, d_losses: tf.Tensor) -> tf.Tensor:
+        slopes, (rows, offsets, inside) = targets.slopes(log_total, d_losses), span.at(targets.ids)
         chances = tf.exp(sums.label_logits - targets.per_label(log_total))
         d_labels = chances * targets.per_label(slopes.log_total) + slopes.label_logits
-        keys, offsets = _read_labels(softmax, spans)
+        keys = scorer.keys(rows)
         products = tf.reduce_sum(targets.per_label(softmax.queries) * keys, 1)
-        d_products = scorer.logits(products, offsets)[1](d_labels)
-        of_others = key_sums * tf.math.divide_no_nan(slopes.log_total, sums.total.mass)[:, None]
+        d_products = tf.where(inside, scorer.logits(products, offsets)[1](d_labels), 0)
+        of_others = key_sums * (slopes.log_total * tf.exp(sums.total.peak - log_total))[:, None]
         return of_others + targets.per_token(keys * d_products[:, None], of_others)
 
     return sums, backward
-
-
-def _read_labels(softmax: Softmax, spans: Sequence[Span]) -> tuple[tf.Tensor, tf.Tensor]:
-    """The `[L, H]` keys and `[L]` offsets of the labels."""
-    rows, offsets = [], []
-    for span in spans:
-        columns = span.columns_of(softmax.targets.ids)
-        inside = (columns >= 0) & (columns < span.size)
-        columns = tf.where(inside, columns, 0)
-        found = tf.gather(span.rows, columns)
-        rows.append(tf.where(inside[:, None], found, tf.zeros([], found.dtype)))
-        offsets.append(tf.where(inside, tf.gather(span.offsets, columns), 0))
-    return softmax.projection.scorer.keys(tf.add_n(rows)), tf.add_n(offsets)

@@ -1,18 +1,19 @@
 """The passes of an exact softmax over a span: its sums forward, and its gradients backward."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from sampled_seq_loss.base.gradients import WithBackward, opaque_gradient
 from sampled_seq_loss.base.tensors import size_of
 from sampled_seq_loss.base.types import Flag, Structure
 from sampled_seq_loss.projection.blocks import Block, BlockSize, Walk
 from sampled_seq_loss.projection.collectors import Collected, Collector, collector_for
 from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.projection.log_sum_exp import LogSumExp
-from sampled_seq_loss.projection.spans import Span
+from sampled_seq_loss.projection.spans import Span, on_each
 from sampled_seq_loss.projection.targets import Slopes, Sums, Targets
 
 
@@ -44,6 +45,10 @@ class Needs(NamedTuple):
     offsets: bool = True
 
 
+# From a span's number, the span, and the gradient of some values that all spans have made.
+Backward: TypeAlias = Callable[[int, Span, tf.Tensor], Gradients]
+
+
 @dataclasses.dataclass(frozen=True)
 class Softmax:
     """N queries and their targets. No tape may follow the queries, nor any span that is walked."""
@@ -52,21 +57,47 @@ class Softmax:
     targets: Targets
     projection: Projection
     wanted: Flag = True  # If false, no block is computed and the results mean nothing.
+    near: tf.Tensor | None = None  # See `for_training`.
+
+    def for_training(self, spans: Sequence[Span]) -> "Softmax":
+        """The same, with the faster products of `Scorer.products_near` where there are any."""
+        scorer, targets = self.projection.scorer, self.targets
+        if not scorer.rounds:
+            return self
+
+        def label_products(span: Span) -> tf.Tensor:
+            keys = scorer.keys(span.at(targets.ids)[0])
+            return tf.reduce_sum(targets.per_label(self.queries) * keys, 1)
+
+        products = tf.add_n(on_each(spans, label_products))
+        sums = (targets.per_token(x * targets.shares, self.queries) for x in (products, 1))
+        return dataclasses.replace(self, near=tf.math.divide_no_nan(*sums))
+
+    def of_tokens(self, start: tf.Tensor, stop: tf.Tensor) -> "Softmax":
+        """That of a range of the tokens. Its size depends on the data, so not under XLA."""
+        return dataclasses.replace(
+            self,
+            queries=self.queries[start:stop],
+            targets=self.targets.of_tokens(start, stop),
+            projection=self.projection.of_tokens(start, stop),
+            near=None if self.near is None else self.near[start:stop],
+        )
 
     def walk(self, span: Span, block_size: BlockSize | None = None) -> Walk:
         """The pass over `span`."""
-        # XLA would cast the queries for each block.
-        return self.projection.walk(span, self.projection.scorer.operand(self.queries), block_size)
+        queries = self.projection.scorer.operand(self.queries)  # Or XLA casts them for each block.
+        return self.projection.walk(
+            span, queries, block_size, near=self.near, labels=self.targets.ids
+        )
 
-    def no_sums(self) -> Sums:
-        """The sums before the first span."""
-        total = LogSumExp.empty(size_of(self.queries, 0), self.projection.scorer.dtype)
-        return Sums(total, tf.zeros_like(self.targets.shares), total.mass)
+    def no_total(self) -> LogSumExp:
+        """Z before the first block."""
+        return LogSumExp.empty(size_of(self.queries, 0), self.projection.scorer.dtype)
 
     def forward(
-        self, walk: Walk, sums: Sums, rider: Rider[Structure], state: Structure
+        self, walk: Walk, rider: Rider[Structure], state: Structure
     ) -> tuple[Sums, Structure]:
-        """The sums with those of a further span, and the rider's last state."""
+        """The sums of a span, and the rider's last state."""
 
         def add_block(block: Block, so_far: tuple[Sums, Structure]) -> tuple[Sums, Structure]:
             (total, label_logits, logit_sums), state = so_far
@@ -81,6 +112,8 @@ class Softmax:
                 state = rider(block, Terms(values, total, after), state)
             return Sums(after, label_logits, logit_sums), state
 
+        total = self.no_total()
+        sums = Sums(total, tf.zeros_like(self.targets.shares), total.mass)
         results = walk.fold(add_block, (sums, state), self.wanted)
         # See `opaque_gradient`.
         return tf.nest.map_structure(_without_gradient, results)
@@ -98,6 +131,8 @@ class Softmax:
 
         For `factors` see `with_targets`, and for `origin` see `backpropagate`.
         """
+        if not any(needs):
+            return Gradients(None, None, None)
         slopes = self.targets.slopes(log_total, d_losses)
 
         def d_products(block: Block) -> tf.Tensor:
@@ -146,7 +181,7 @@ class Softmax:
         def add_block(block: Block, sums: list[Collected]) -> list[Collected]:
             (d_queries, d_rows, d_offsets), d_products = sums, d_products_of(block)
             if needs.queries:
-                keys = block.keys if origin is None else block.keys - origin
+                keys = block.keys if origin is None else tf.cast(block.keys, origin.dtype) - origin
                 d_queries += scorer.spread_over(d_products, keys)
             if needs.rows:
                 d_keys = scorer.spread_over(d_products, walk.queries, transpose_a=True)
@@ -168,16 +203,40 @@ class Softmax:
         """A matrix like the logits, plus `[L]` values for the labels that are in the block."""
         (places, inside), runtime = self._find_labels(block), self.projection.runtime
         values = tf.where(inside, values, 0)
-        if not runtime.compiled or not self.targets.one_each:
+        if not (runtime.compiled or runtime.scatters_on_host) or not self.targets.one_each:
             return runtime.add_at(matrix, places, values)
         # XLA fuses a comparison into its neighbours, but not a scatter.
-        return matrix + tf.where(tf.equal(places[:, 1:], tf.range(block.width)), values[:, None], 0)
+        is_label = tf.equal(places[:, 1:], block.places)
+        return matrix + tf.where(is_label, values[:, None], 0)
 
     def _find_labels(self, block: Block) -> tuple[tf.Tensor, tf.Tensor]:
         """Where each label is among the block's logits, and whether it is there at all."""
-        columns = block.columns_of(self.targets.ids)
-        inside = (columns >= block.repeats) & (columns < block.width)
-        return tf.stack([self.targets.owners, tf.where(inside, columns, 0)], 1), inside
+        columns, inside = block.labels
+        return tf.stack([tf.cast(self.targets.owners, tf.int64), columns], 1), inside
+
+
+def with_gradients(
+    values: tf.Tensor,
+    queries: tf.Tensor,
+    spans: Sequence[Span],
+    backward: Backward,
+) -> tf.Tensor:
+    """`values`, whose gradient `backward` computes on each span's device.
+
+    Of the results, only the gradient of the queries comes back from there.
+    """
+
+    def attach(number: int, span: Span) -> tf.Tensor:
+        def run(_: tf.Tensor, rows: tf.Tensor, offsets: tf.Tensor) -> WithBackward:
+            hidden = dataclasses.replace(span, rows=rows, offsets=offsets)
+            return tf.zeros_like(values) if number else values, lambda d: backward(
+                number, hidden, d
+            )
+
+        return opaque_gradient(run, span.device)(queries, span.rows, span.offsets)
+
+    parts = [attach(number, span) for number, span in enumerate(spans)]
+    return sum(parts[1:], parts[0])
 
 
 def no_rider(block: Block, terms: Terms, state: Structure) -> Structure:

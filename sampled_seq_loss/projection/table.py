@@ -8,7 +8,8 @@ from typing import Protocol, TypeAlias
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import as_tensor, require_positive_int
-from sampled_seq_loss.base.indexing import with_dense_gradient
+from sampled_seq_loss.base.devices import on_device
+from sampled_seq_loss.base.indexing import row_numbers, with_dense_gradient
 from sampled_seq_loss.base.names import ArgumentNames
 from sampled_seq_loss.base.private_apis import shards_of, unwrap_variable
 from sampled_seq_loss.base.replicas import local_copy
@@ -41,17 +42,22 @@ class Table(Protocol):
         """Whether a row costs no more than reading it."""
 
     @property
+    def bias(self) -> "Bias":
+        """The classes' biases."""
+
+    @property
     def shards(self) -> Sequence[Shard]:
         """All rows, in consecutive blocks of known sizes, for a pass over every class."""
+
+    @property
+    def devices(self) -> Sequence[str]:
+        """Where such a pass scores each shard. An empty name leaves that to the caller."""
 
     def read(self, ids: tf.Tensor, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
         """The rows and biases of a vector of ids, at a cost that does not depend on V."""
 
     def glance(self, ids: tf.Tensor | None, dtype: tf.DType) -> tuple[list[tf.Tensor], tf.Tensor]:
         """`read` with the rows in blocks, and with no gradient or other effect. None reads all."""
-
-    def whole_bias(self, dtype: tf.DType) -> tf.Tensor:
-        """The bias as one `[V]` tensor, of zeros if there is none."""
 
     def with_dense_gradients(self) -> "Table":
         """The same table, whose `read` gives dense gradients."""
@@ -65,6 +71,7 @@ class Bias:
     """A number for each of V classes, whole or in shards."""
 
     shards: list[Shard]  # Empty for zeros.
+    devices: list[str]
     size: int
     runtime: Runtime
 
@@ -77,12 +84,27 @@ class Bias:
             return tf.zeros([self.size], dtype)
         return tf.cast(tf.concat(self.shards, 0), dtype)
 
+    def pieces(self, first: int, size: int) -> list[tf.Tensor]:
+        """Those of `size` ids from `first` on, each cut out where it lives. None are zeros."""
+        found = []
+        for shard, device, start in zip(
+            self.shards, self.devices, first_ids(self.shards), strict=False
+        ):
+            count = int(shard.shape[0])
+            low, high = max(first - start, 0), min(first + size - start, count)
+            if low < high:
+                with on_device(device):
+                    whole = tf.convert_to_tensor(shard)
+                    found.append(whole if high - low == count else whole[low:high])
+        return found
+
 
 @dataclasses.dataclass(frozen=True)
 class StoredTable:
     """A `Table` held in tensors or variables, whole or in shards."""
 
     shards: list[Shard]
+    devices: list[str]
     bias: Bias
     is_stored = True
 
@@ -112,10 +134,7 @@ class StoredTable:
         shards = [local_copy(shard) for shard in self.shards]
         for shard in shards:
             self.bias.runtime.allow_shared_reads(shard)
-        return [*map(tf.stop_gradient, shards)], tf.stop_gradient(self.whole_bias(dtype))
-
-    def whole_bias(self, dtype: tf.DType) -> tf.Tensor:
-        return self.bias.whole(dtype)
+        return [*map(tf.stop_gradient, shards)], tf.stop_gradient(self.bias.whole(dtype))
 
     def with_dense_gradients(self) -> "StoredTable":
         return self.in_tensors()._map(with_dense_gradient)
@@ -124,24 +143,33 @@ class StoredTable:
         return self._map(tf.convert_to_tensor)
 
     def _map(self, function: Callable[[Shard], tf.Tensor]) -> "StoredTable":
-        bias = dataclasses.replace(self.bias, shards=[*map(function, self.bias.shards)])
-        return StoredTable([*map(function, self.shards)], bias)
+        def mapped(shard: Shard, device: str) -> tf.Tensor:
+            with on_device(device):
+                return function(shard)
+
+        rows, bias = ([*map(mapped, x.shards, x.devices)] for x in (self, self.bias))
+        return StoredTable(rows, self.devices, dataclasses.replace(self.bias, shards=bias))
+
+
+def rows_at(shard: Shard, places: tf.Tensor) -> tf.Tensor:
+    """Some rows of one shard, with a sparse gradient."""
+    return tf.nn.embedding_lookup(shard, row_numbers(places, shard))
 
 
 def _look_up(shards: list[Shard], ids: tf.Tensor, runtime: Runtime) -> tf.Tensor:
     """Gathers from each shard on its own device, so that only the wanted rows travel."""
     shards = [local_copy(shard) for shard in shards]
     if len(shards) == 1:
-        return tf.nn.embedding_lookup(shards[0], ids)
+        return rows_at(shards[0], ids)
     found, places = [], []
     for shard, first in zip(shards, first_ids(shards), strict=True):
         inside = (ids >= first) & (ids < first + int(shard.shape[0]))
         if runtime.compiled:
             # Sizes are static, so a shard answers for every id. Foreign ones get a spare row.
-            found.append(tf.nn.embedding_lookup(shard, tf.where(inside, ids - first, 0)))
+            found.append(rows_at(shard, tf.where(inside, ids - first, 0)))
             places.append(tf.where(inside, tf.range(tf.size(ids)), tf.size(ids)))
         else:
-            found.append(tf.nn.embedding_lookup(shard, ids[inside] - first))
+            found.append(rows_at(shard, ids[inside] - first))
             places.append(tf.range(tf.size(ids))[inside])
     shape = [tf.size(ids) + 1, *shards[0].shape.as_list()[1:]]
     return tf.scatter_nd(tf.concat(places, 0)[:, None], tf.concat(found, 0), shape)[:-1]
@@ -155,25 +183,25 @@ def read_stored_table(
     names: ArgumentNames,
 ) -> Table:
     """Validates the table, against the hidden states too, without reading its values."""
-    shards = _read_shards("embeddings", embeddings, 2)
+    shards, devices = _read_shards("embeddings", embeddings, 2, runtime)
     shape = _count_rows(shards), int(shards[0].shape[1])
     _check_width(shape, hidden_shape, names)
     if not 0 < shape[0] <= MAX_VOCAB_SIZE:
         raise ValueError(
             f"`embeddings` must have 1 to {MAX_VOCAB_SIZE} rows. Received: {shape[0]}."
         )
-    return StoredTable(shards, read_bias(bias, shape, runtime))
+    return StoredTable(shards, devices, read_bias(bias, shape, runtime))
 
 
 def read_bias(bias: TableLike | None, table_shape: tuple[int, int], runtime: Runtime) -> Bias:
     """Validates the bias of a `[V, H]` table."""
-    shards = [] if bias is None else _read_shards("bias", bias, 1)
+    shards, devices = ([], []) if bias is None else _read_shards("bias", bias, 1, runtime)
     if shards and (size := _count_rows(shards)) != table_shape[0]:
         raise ValueError(
             f"`bias` must be [V], with `embeddings` laid out [V, H]. Received: bias ({size},) and "
             f"embeddings {table_shape}."
         )
-    return Bias(shards, table_shape[0], runtime)
+    return Bias(shards, devices, table_shape[0], runtime)
 
 
 def check_vocab_size(vocab_size: int) -> None:
@@ -212,7 +240,18 @@ def _check_width(
     raise ValueError(message)
 
 
-def _read_shards(name: str, given: TableLike, rank: int) -> list[Shard]:
+def _device_of(part: object, is_whole: bool, runtime: Runtime) -> str:
+    """A whole table on this machine comes to the states, as a GPU would outrun the CPU anyway."""
+    is_mirrored = isinstance(part, tf.distribute.DistributedValues)
+    if runtime.compiled or is_mirrored or not isinstance(part, tf.Tensor | tf.Variable):
+        return ""
+    is_local = tf.DeviceSpec.from_string(part.device).job in (None, "localhost")
+    return "" if is_whole and is_local else part.device
+
+
+def _read_shards(
+    name: str, given: TableLike, rank: int, runtime: Runtime
+) -> tuple[list[Shard], list[str]]:
     value = unwrap_variable(given)
     if isinstance(value, list | tuple) and value and len(getattr(value[0], "shape", ())) == rank:
         parts: list[object] = [unwrap_variable(part) for part in value]
@@ -230,4 +269,6 @@ def _read_shards(name: str, given: TableLike, rank: int) -> list[Shard]:
                 f"`{name}` must be {'[V, H]' if rank == 2 else '[V]'} with known sizes, or a list "
                 f"of such blocks of rows. Received: {', '.join(str(s.shape) for s in shards)}."
             )
-    return [shard for shard in shards if int(shard.shape[0])] or shards
+    used = [number for number, shard in enumerate(shards) if int(shard.shape[0])] or [0]
+    devices = [_device_of(parts[number], len(parts) == 1, runtime) for number in used]
+    return [shards[number] for number in used], devices

@@ -1,6 +1,7 @@
 """What each token should predict, and so how its exact loss follows from a few sums of logits."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -24,6 +25,12 @@ class Sums(NamedTuple):
     total: LogSumExp  # Of Z.
     label_logits: tf.Tensor  # [L]
     logit_sums: tf.Tensor  # [N], 0 without smoothing
+
+    @classmethod
+    def merged(cls, parts: Sequence["Sums"]) -> "Sums":
+        """Those of all classes, from those of each span."""
+        totals, *others = zip(*parts, strict=True)
+        return cls(LogSumExp.merged(totals), *map(tf.add_n, others))
 
 
 class Slopes(NamedTuple):

@@ -1,13 +1,15 @@
 """The sampler that follows the model's own probabilities, and how it picks its classes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 import tensorflow as tf
 
+from sampled_seq_loss.base.indexing import flags_at
 from sampled_seq_loss.base.keras_objects import serializable
-from sampled_seq_loss.base.seeds import uniform
+from sampled_seq_loss.base.seeds import uniform_from
 from sampled_seq_loss.base.types import Config, Size
+from sampled_seq_loss.projection.spans import Span, on_each
 from sampled_seq_loss.sampling.request import Draw, SampleRequest
 
 
@@ -74,17 +76,43 @@ def refuse_computed_rows(name: str) -> NoReturn:
 
 
 def draw_by_priority(
-    sizes: tf.Tensor, certain: tf.Tensor, num_sampled: Size, seed: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """`num_sampled` ids beside the `certain` ones, and `[V]` weights for whichever are kept.
+    spans: Sequence[Span],
+    sizes: Sequence[tf.Tensor],
+    certain: tf.Tensor,
+    num_sampled: Size,
+    seed: tf.Tensor,
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """`num_sampled` ids beside the `certain` ones, and each span's weights for whichever are kept.
 
     The ids have the highest `size / uniform`. Given the next highest, which is a threshold, a
     class is kept with the chance `min(1, size / threshold)`, and its weight is the inverse.
     If the other classes run out, some of the ids are certain ones.
     """
-    is_certain = tf.scatter_nd(certain[:, None], tf.ones_like(certain), tf.shape(sizes)) > 0
-    priorities = sizes / tf.cast(uniform(tf.shape(sizes), seed), sizes.dtype)
-    highest, ids = tf.math.top_k(
-        tf.where(is_certain, tf.zeros_like(sizes), priorities), num_sampled + 1
-    )
-    return ids[:-1], tf.where(is_certain, tf.ones_like(sizes), tf.maximum(highest[-1] / sizes, 1))
+
+    def mark(span: Span) -> tf.Tensor:
+        columns, inside = span.find(certain)
+        return flags_at(columns[:, None], inside, [span.size])
+
+    def prioritise(span: Span, sizes: tf.Tensor, is_certain: tf.Tensor) -> tf.Tensor:
+        numbers = tf.cast(uniform_from(span.first, span.size, seed), sizes.dtype)
+        return tf.where(is_certain, tf.zeros_like(sizes), sizes / numbers)
+
+    def weigh(_: Span, sizes: tf.Tensor, is_certain: tf.Tensor) -> tf.Tensor:
+        return tf.where(is_certain, tf.ones_like(sizes), tf.maximum(threshold / sizes, 1))
+
+    marks = on_each(spans, mark)
+    priorities, ids = highest(spans, on_each(spans, prioritise, sizes, marks), num_sampled + 1)
+    threshold = priorities[-1]
+    return ids[:-1], on_each(spans, weigh, sizes, marks)
+
+
+def highest(
+    spans: Sequence[Span], values: Sequence[tf.Tensor], count: Size
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The top `count` of a number for each class, and their int32 ids. No others travel."""
+    tops = on_each(spans, lambda span, x: tf.math.top_k(x, tf.minimum(count, span.size)), values)
+    if len(tops) == 1:
+        return tops[0].values, tops[0].indices
+    ids = tf.concat([top.indices + span.first for span, top in zip(spans, tops, strict=True)], 0)
+    found, places = tf.math.top_k(tf.concat([top.values for top in tops], 0), count)
+    return found, tf.gather(ids, places)

@@ -1,12 +1,13 @@
 """The classes that a search may pick: the table or a shortlist, less the excluded ones."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import is_integer
-from sampled_seq_loss.base.devices import on_cpu
+from sampled_seq_loss.base.devices import on_cpu, on_device
 from sampled_seq_loss.base.tensors import EMPTY, size_of, sizes_of
 from sampled_seq_loss.base.types import RaggedLike, Size, Structure
 from sampled_seq_loss.batch.id_sets import IdSets, as_rows, read_id_sets
@@ -66,12 +67,18 @@ class Choices:
         """The last of `sums = visit(block, sums)`, in blocks that suit the best `k`, or a draw."""
         scorer, flat_shape = self.projection.scorer, [count_queries(hidden), size_of(hidden, 2)]
         queries = tf.stop_gradient(scorer.queries(tf.reshape(hidden, flat_shape)))
-        block_size = _BLOCK if k is None else _block_size_for_best(k, flat_shape[0])
-        serves = not self.projection.runtime.prefers_large_ops
         for span in self.spans:
-            walk = Walk(span, queries, scorer, self.exclusions, block_size, serves)
-            sums = walk.fold(visit, sums)
+            with on_device(span.device):
+                block_size = _BLOCK if k is None else _block_size_for_best(k, flat_shape[0])
+                serves = not self.projection.runtime.prefers_large_ops
+                walk = Walk(span, queries, scorer, self.exclusions, block_size, serves)
+                sums = walk.fold(visit, sums)
         return sums
+
+    def by_device(self) -> list["Choices"]:
+        """Parts that can be searched side by side."""
+        groups = itertools.groupby(self.spans, lambda span: span.device)
+        return [dataclasses.replace(self, spans=list(spans)) for _, spans in groups]
 
 
 def is_many(k: int) -> bool:
@@ -99,19 +106,21 @@ def read_choices(
     (batch_size, per_row, _), runtime = sizes_of(hidden), projection.runtime
     vocab_size, bad = projection.table.vocab_size, tf.zeros([batch_size], tf.bool)
 
-    exclusions, dropped = [], None
+    exclusions, for_all = [], None
     if restriction.exclude is not None:
-        sets = read_id_sets("exclude", restriction.exclude, batch_size, vocab_size, runtime)
+        sizes = batch_size, vocab_size
+        sets = read_id_sets("exclude", restriction.exclude, *sizes, runtime, compact=True)
         bad |= sets.bad_rows(tf.range(batch_size))
         if sets.per_row:
             rows = tf.range(count_queries(hidden)) // tf.maximum(per_row, 1)
             exclusions.append(Exclusion(sets.ids, sets.sets, sets.count, rows, runtime))
         else:
-            dropped = Exclusion.shared(sets.ids, runtime).mask(0, vocab_size)
+            for_all = Exclusion.shared(sets.ids, runtime)
 
     if restriction.shortlist is None and not restriction.num_frequent:
-        spans = projection.spans(dropped)
+        spans = projection.spans(for_all)
     else:
+        dropped = None if for_all is None else for_all.mask(0, vocab_size)
         given = as_rows("shortlist", [] if restriction.shortlist is None else restriction.shortlist)
         sets = read_id_sets("shortlist", given, batch_size, vocab_size, runtime)
         bad |= sets.bad_rows(tf.range(batch_size))

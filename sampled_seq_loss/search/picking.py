@@ -7,6 +7,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from sampled_seq_loss.base.guards import nan_where
+from sampled_seq_loss.base.indexing import count_true
 from sampled_seq_loss.base.runtime import Runtime
 from sampled_seq_loss.base.seeds import other_seed, uniform
 from sampled_seq_loss.base.tensors import EMPTY
@@ -22,7 +23,7 @@ class Picks(NamedTuple):
     """K classes for each of N queries, and the sum over all classes that they were picked from."""
 
     logits: tf.Tensor  # [N, K], minus infinity where the classes have run out
-    ids: tf.Tensor  # [N, K], EMPTY there
+    ids: tf.Tensor  # [N, K], EMPTY there; int64 during a pass, and then int32
     total: LogSumExp  # Its result is NaN if any logit is.
 
 
@@ -32,12 +33,16 @@ def best(choices: Choices, hidden: tf.Tensor, k: int, with_total: bool) -> Picks
 
     def visit(block: Block, picks: Picks) -> Picks:
         if is_many(k):  # Nearly every chunk has some of them.
-            values, columns, peaks = block.logits, None, tf.reduce_max(block.logits, 1)
+            values, chunks, peaks = block.logits, None, tf.reduce_max(block.logits, 1)
         else:
-            values, columns, peaks = _contenders(block.logits, picks.logits[:, -1:], k, runtime)
+            values, chunks, peaks = _contenders(block.logits, picks.logits[:, -1:], k, runtime)
         logits, places = tf.math.top_k(tf.concat([picks.logits, values], 1), k)
+        places = tf.cast(places, tf.int64)
         new = tf.maximum(places - k, 0)
-        new = block.ids_of(new if columns is None else tf.gather(columns, new, batch_dims=1))
+        if chunks is not None:
+            new += (tf.gather(chunks, new // _CHUNK, batch_dims=1) - new // _CHUNK) * _CHUNK
+            new = tf.minimum(new, block.stop - block.first - 1)
+        new = block.ids_of(new)
         old = tf.gather(picks.ids, tf.minimum(places, k - 1), batch_dims=1)
         ids = tf.where(places < k, old, new)
         if with_total:
@@ -48,7 +53,13 @@ def best(choices: Choices, hidden: tf.Tensor, k: int, with_total: bool) -> Picks
             mass = nan_where(mass, tf.reduce_any(tf.math.is_nan(block.logits), 1))
         return Picks(logits, ids, LogSumExp(tf.maximum(peak, peaks), mass))
 
-    return _finished(choices.fold(hidden, visit, _no_picks(choices, hidden, k), k))
+    parts = [x.fold(hidden, visit, _no_picks(choices, hidden, k), k) for x in choices.by_device()]
+    if len(parts) == 1:
+        return _finished(parts[0])
+    all_logits, all_ids, totals = zip(*parts, strict=True)
+    logits, places = tf.math.top_k(tf.concat(all_logits, 1), k)
+    ids = tf.gather(tf.concat(all_ids, 1), places, batch_dims=1)
+    return _finished(Picks(logits, ids, LogSumExp.merged(totals)))
 
 
 def drawn(choices: Choices, hidden: tf.Tensor, k: int | None, seed: tf.Tensor) -> Picks:
@@ -56,7 +67,8 @@ def drawn(choices: Choices, hidden: tf.Tensor, k: int | None, seed: tf.Tensor) -
     start = _no_picks(choices, hidden, 1)
     if k is not None:
         top = best(choices, hidden, k, with_total=True)
-        picks = _draw(top.logits, lambda at: tf.gather(top.ids, at, batch_dims=1), start, seed)
+        ids = tf.cast(top.ids, tf.int64)
+        picks = _draw(top.logits, lambda at: tf.gather(ids, at, batch_dims=1), start, seed)
         return _finished(picks._replace(total=top.total))
 
     def visit(block: Block, sums: tuple[Picks, tf.Tensor]) -> tuple[Picks, tf.Tensor]:
@@ -69,7 +81,7 @@ def drawn(choices: Choices, hidden: tf.Tensor, k: int | None, seed: tf.Tensor) -
 def _contenders(
     logits: tf.Tensor, to_beat: tf.Tensor, k: int, runtime: Runtime
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """Some of each row's logits, with its best `k` above `to_beat`; their columns; and its peak."""
+    """Chunks of each row's logits, with its best `k` above `to_beat`; their numbers; its peak."""
     size, width = tf.unstack(tf.shape(logits))
     count = (width - 1) // _CHUNK + 1
     whole = tf.pad(logits, [[0, 0], [0, count * _CHUNK - width]], constant_values=-math.inf)
@@ -78,10 +90,10 @@ def _contenders(
     if not runtime.prefers_large_ops:
         promising = tf.reduce_sum(tf.cast(peaks > to_beat, tf.int32), 1)
         wanted = tf.clip_by_value(tf.reduce_max(promising), 1, wanted)
-    chosen = tf.sort(tf.math.top_k(peaks, wanted).indices)  # Ascending, for the order of ties.
-    columns = tf.minimum(chosen[..., None] * _CHUNK + tf.range(_CHUNK), width - 1)
-    values, shape = tf.gather(chunks, chosen, batch_dims=1), [size, wanted * _CHUNK]
-    return tf.reshape(values, shape), tf.reshape(columns, shape), tf.reduce_max(peaks, 1)
+    # Ascending, for the order of ties. As floats they sort on any device.
+    chosen = tf.cast(tf.sort(tf.cast(tf.math.top_k(peaks, wanted).indices, tf.float32)), tf.int64)
+    values = tf.reshape(tf.gather(chunks, chosen, batch_dims=1), [size, wanted * _CHUNK])
+    return values, chosen, tf.reduce_max(peaks, 1)
 
 
 def _draw(
@@ -94,7 +106,7 @@ def _draw(
     sums = tf.cumsum(tf.cast(masses, tf.float64), 1)
     mass = earlier_mass + sums[:, -1:]
     target = uniform(tf.shape(mass), seed) * mass - earlier_mass
-    column = tf.reduce_sum(tf.cast(sums[:, :-1] < target, tf.int32), 1, keepdims=True)
+    column = count_true(sums[:, :-1] < target)[:, None]
     return Picks(
         logits=tf.where(target > 0, tf.gather(logits, column, batch_dims=1), earlier.logits),
         ids=tf.where(target > 0, ids_of(column), earlier.ids),
@@ -105,8 +117,12 @@ def _draw(
 def _no_picks(choices: Choices, hidden: tf.Tensor, k: int) -> Picks:
     size, dtype = count_queries(hidden), choices.projection.scorer.dtype
     logits = tf.fill([size, k], tf.constant(-math.inf, dtype))
-    return Picks(logits, tf.fill([size, k], EMPTY), LogSumExp.empty(size, dtype))
+    return Picks(
+        logits, tf.fill([size, k], tf.constant(EMPTY, tf.int64)), LogSumExp.empty(size, dtype)
+    )
 
 
 def _finished(picks: Picks) -> Picks:
-    return picks._replace(ids=tf.where(picks.logits > -math.inf, picks.ids, EMPTY))
+    return picks._replace(
+        ids=tf.cast(tf.where(picks.logits > -math.inf, picks.ids, EMPTY), tf.int32)
+    )

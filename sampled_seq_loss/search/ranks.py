@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from sampled_seq_loss.base.guards import nan_where
+from sampled_seq_loss.base.indexing import count_true
 from sampled_seq_loss.base.tracing import without_autograph
 from sampled_seq_loss.base.types import (
     DenseOrRagged,
@@ -21,6 +23,8 @@ from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.blocks import Block
 from sampled_seq_loss.projection.computed import Embeddings
 from sampled_seq_loss.projection.inputs import OutputLayer, Projection, pack_inputs
+from sampled_seq_loss.projection.logits import Scorer
+from sampled_seq_loss.projection.spans import Span, on_each
 
 # How far two ways to sum a logit may differ, in epsilons of the sum of its terms' sizes.
 _ROUNDING = 8
@@ -97,20 +101,22 @@ def label_ranks(
 def _count_ahead(tokens: Tokens, projection: Projection) -> tuple[tf.Tensor, tf.Tensor]:
     """How many classes precede each label, and whether any of its token's logits is NaN."""
     queries = tf.stop_gradient(projection.scorer.queries(tokens.hidden))
-    low, high = label_logit_bounds(tokens, projection, queries)
-    labels = tokens.labels[:, None]
+    spans = [span.without_gradient() for span in projection.spans()]
+    low, high = label_logit_bounds(tokens, projection.scorer, spans, queries)
+    labels = tf.cast(tokens.labels, tf.int64)
 
     def add_block(block: Block, sums: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        (ahead, has_nan), logits, ids = sums, block.logits, block.ids_of(tf.range(block.width))
-        wins = ((logits >= low) & (ids < labels)) | ((logits > high) & (ids > labels))
+        (ahead, has_nan), logits = sums, block.logits
+        ids, own = block.ids_of(block.places), labels[:, None]
+        wins = ((logits >= low) & (ids < own)) | ((logits > high) & (ids > own))
         # A dropped class would tie with a label whose own logit is minus infinity.
-        ahead += tf.reduce_sum(block.zero_dropped(tf.cast(wins, tf.int32)), 1)
+        ahead += count_true(block.zero_dropped(tf.cast(wins, tf.float32)))
         return ahead, has_nan | tf.reduce_any(tf.math.is_nan(logits), 1)
 
-    sums = tf.zeros_like(tokens.labels), tf.math.is_nan(low[:, 0])
-    for span in projection.spans():
-        sums = projection.walk(span.without_gradient(), queries).fold(add_block, sums)
-    return sums
+    start = tf.zeros_like(labels), tf.math.is_nan(low[:, 0])
+    parts = on_each(spans, lambda span: projection.walk(span, queries).fold(add_block, start))
+    ahead, has_nan = zip(*parts, strict=True)
+    return sum(ahead[1:], ahead[0]), tf.reduce_any(has_nan, 0)
 
 
 def for_comparing(projection: Projection) -> Projection:
@@ -119,18 +125,22 @@ def for_comparing(projection: Projection) -> Projection:
 
 
 def label_logit_bounds(
-    tokens: Tokens, projection: Projection, queries: tf.Tensor
+    tokens: Tokens, scorer: Scorer, spans: Sequence[Span], queries: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The `[L, 1]` lowest and highest logit that tie with each label's.
 
     The blocks sum in another order, and copies of the label's row must still tie with it.
     """
-    scorer, queries = projection.scorer, tokens.per_label(queries)
-    with tf.control_dependencies([queries]):  # See `Runtime.allow_shared_reads`.
-        rows, bias = map(tf.stop_gradient, projection.table.read(tokens.labels, scorer.dtype))
-    keys, offsets = scorer.keys(rows), tf.stop_gradient(scorer.offsets(bias))
-    own, _ = scorer.logits(scorer.product(queries[:, None], keys[..., None])[:, 0, 0], offsets)
-    size = tf.reduce_sum(tf.abs(queries * keys), 1) + tf.abs(offsets)
+    queries = tokens.per_label(queries)
+
+    def own_and_size(span: Span) -> tf.Tensor:
+        rows, offsets, inside = span.at(tokens.labels)
+        keys = scorer.keys(rows)
+        own, _ = scorer.logits(scorer.product(queries[:, None], keys[..., None])[:, 0, 0], offsets)
+        size = tf.reduce_sum(tf.abs(queries * keys), 1) + tf.abs(offsets)
+        return tf.where(inside, tf.stack([own, size]), 0)
+
+    own, size = tf.unstack(tf.add_n(on_each(spans, own_and_size)), 2)
     slack = tf.where(tf.math.is_finite(size), size, 0) * _ROUNDING
     slack *= float(np.finfo(scorer.dtype.as_numpy_dtype).eps)
     return (own - slack)[:, None], (own + slack)[:, None]

@@ -13,7 +13,8 @@ from sampled_seq_loss.projection.exact import exact_losses
 from sampled_seq_loss.projection.exclusion import Exclusion, read_sets
 from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.projection.softmax import Softmax, Terms
-from sampled_seq_loss.projection.targets import Penalties, Targets
+from sampled_seq_loss.projection.spans import Span, on_each
+from sampled_seq_loss.projection.targets import Penalties, Sums, Targets
 from sampled_seq_loss.search.ranks import for_comparing, label_logit_bounds
 
 # Logits of zero have no rounding, and must still lie strictly inside the range that ties.
@@ -60,7 +61,8 @@ def _count(
     tokens: Tokens, projection: Projection, penalties: Penalties, left_out: Exclusion | None
 ) -> tuple[tf.Tensor, Standing]:
     queries = tf.stop_gradient(projection.scorer.queries(tokens.hidden))
-    low, high = label_logit_bounds(tokens, projection, queries)
+    spans = [span.without_gradient() for span in projection.spans()]
+    low, high = label_logit_bounds(tokens, projection.scorer, spans, queries)
     is_finite = tf.math.is_finite(low)
     low, width = (tf.where(is_finite, x, 0) for x in (low - _LEAST_SLACK, high - low))
     width += 2 * _LEAST_SLACK
@@ -74,12 +76,15 @@ def _count(
         return counts + count_beyond(margins, left_out, block.ids_of(0))
 
     softmax = Softmax(queries, Targets.of(tokens, projection, penalties), projection)
-    sums, counts = softmax.no_sums(), tf.stack([tf.zeros_like(tokens.labels)] * 2)
-    # The margins need room in the cache beside the logits.
-    block_size = fastest_block_size(projection.runtime, projection.table.hidden_size).halved()
-    for span in projection.spans():
-        walk = softmax.walk(span.without_gradient(), block_size)
-        sums, counts = softmax.forward(walk, sums, add_block, counts)
+
+    def count(span: Span) -> tuple[Sums, tf.Tensor]:
+        # The margins need room in the cache beside the logits.
+        size = fastest_block_size(projection.runtime, projection.table.hidden_size).halved()
+        start = tf.stack([tf.zeros_like(tokens.labels, tf.int64)] * 2)
+        return softmax.forward(softmax.walk(span, size), add_block, start)
+
+    all_sums, all_counts = zip(*on_each(spans, count), strict=True)
+    sums, counts = Sums.merged(all_sums), sum(all_counts[1:], all_counts[0])
     # However the pass has rounded the label's own logit, the label ties with itself.
     counts -= count_beyond(sums.label_logits[:, None] - low, None, 0)
     level, ahead = tf.unstack(tf.cast(counts, tf.float64), 2)
@@ -94,4 +99,4 @@ def _count_positive(margins: tf.Tensor, without: Exclusion | None, first: Size) 
     balance = tf.reduce_sum(signs, 1)
     if without is not None:  # Each of those becomes -1.
         balance -= without.sums(lambda sign: sign + 1, signs, first)
-    return (tf.cast(balance, tf.int32) + tf.shape(margins)[1]) // 2
+    return (tf.cast(balance, tf.int64) + tf.shape(margins, tf.int64)[1]) // 2
