@@ -69,6 +69,8 @@ benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/catalogue.py
 	$(VENV)/bin/python benchmarks/around.py
 	$(VENV)/bin/python benchmarks/growth.py
+	$(VENV)/bin/python benchmarks/overheads.py
+	$(VENV)/bin/python benchmarks/traffic.py
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)

@@ -56,6 +56,16 @@ def uneven_input() -> Iterator[Comparison]:
         5,
         lambda: [sized.top_k(BASE, exclude=ids), sized.top_k(BASE)],
     )
+    rows = Sizes(B=2048, T=1)
+    for title, sizes in {"64 rows": BASE, "2,048 rows": rows}.items():
+        evaluate = functools.partial(sized.evaluation, sizes)
+        yield pair(
+            f"forward, {title}, one long exclude / none",
+            9,
+            evaluate,
+            uneven.one_long_list(sizes),
+            None,
+        )
     yield pair("one step with 1,000 labels / with 2", 20, uneven.ragged_labels, 1000, 2)
     ending = functools.partial(sized.decode, ends=True)
     yield pair(

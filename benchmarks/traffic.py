@@ -56,6 +56,7 @@ def steps(strategy: tf.distribute.Strategy, vocab_size: int) -> dict[str, Callab
 
 
 def main(_: list[str]) -> None:
+    tf.get_logger().setLevel("WARNING")
     cluster.start({"worker": 1, "ps": 2})
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
     server = tf.distribute.Server(

@@ -17,6 +17,7 @@ def runs_on_host(node: tf.compat.v1.NodeDef) -> bool:
             fits = all(
                 node.attr[rule.name].type in rule.allowed_values.list.type
                 for rule in kernel.constraint
+                if rule.allowed_values.list.type
             )
             if kernel.device_type == device and fits and not kernel.label:
                 return _keeps_results_on_host(node.op, set(kernel.host_memory_arg))

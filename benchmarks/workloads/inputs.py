@@ -23,6 +23,11 @@ class LossInputs:
         table, bias = (tf.Variable(x, trainable=False) for x in (self.table, self.bias))
         return dataclasses.replace(self, table=table, bias=bias)
 
+    def in_bfloat16(self, table_too: bool) -> "LossInputs":
+        """The same, with states of that type. The bias stays float32."""
+        table = tf.Variable(tf.cast(self.table, tf.bfloat16)) if table_too else self.table
+        return dataclasses.replace(self, hidden=tf.cast(self.hidden, tf.bfloat16), table=table)
+
     @property
     def num_real(self) -> int:
         return int(tf.math.count_nonzero(self.weights))

@@ -61,10 +61,11 @@ def exact(inputs: LossInputs) -> tf.Tensor:
     return sampled(inputs, training=False)
 
 
-def dense(inputs: LossInputs) -> tf.Tensor:
-    """The plain full softmax, with logits for the padding too."""
-    flat = tf.reshape(inputs.hidden, [-1, inputs.table.shape[1]])
-    logits = tf.nn.bias_add(tf.matmul(flat, inputs.table, transpose_b=True), inputs.bias)
+def dense(inputs: LossInputs, dtype: tf.DType = tf.float32) -> tf.Tensor:
+    """The plain full softmax, with logits for the padding too. They are made in `dtype`."""
+    hidden, table, bias = (tf.cast(x, dtype) for x in (inputs.hidden, inputs.table, inputs.bias))
+    flat = tf.reshape(hidden, [-1, table.shape[1]])
+    logits = tf.cast(tf.nn.bias_add(tf.matmul(flat, table, transpose_b=True), bias), tf.float32)
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.reshape(inputs.labels, [-1]), logits)
     return _mean(losses, inputs.weights)
 

@@ -82,6 +82,15 @@ def exact(sizes: Sizes, exclude: np.ndarray | None = None) -> Contender:
     return with_gradients(seq.full_softmax_loss, sizes.inputs(), exclude=exclude)
 
 
+def evaluation(sizes: Sizes, exclude: np.ndarray | None) -> Contender:
+    inputs = sizes.inputs()
+
+    def run(labels: tf.Tensor, hidden: tf.Tensor, exclude: tf.Tensor | None) -> tf.Tensor:
+        return seq.full_softmax_loss(labels, hidden, inputs.table, inputs.bias, exclude=exclude)
+
+    return traced(run, inputs.labels, inputs.hidden, exclude)
+
+
 def top_k(sizes: Sizes, **lists: np.ndarray) -> Contender:
     inputs = sizes.inputs()
 

@@ -19,6 +19,22 @@ def on_device(name: str) -> contextlib.AbstractContextManager[object]:
     return tf.device(name) if name else contextlib.nullcontext()
 
 
+def is_remote(name: str) -> bool:
+    """Whether the device belongs to a task of a cluster."""
+    return tf.DeviceSpec.from_string(name).job not in (None, "localhost")
+
+
+def loops_stay_on(name: str) -> contextlib.AbstractContextManager[object]:
+    """A scope for a traced loop that must run on the named device alone, if there is a name.
+
+    TensorFlow takes a loop apart, and leaves each of its values where it came from, to be sent
+    anew for every iteration. For this executor it keeps the loop whole.
+    """
+    if not name or tf.executing_eagerly():
+        return contextlib.nullcontext()
+    return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
+
+
 def on_cpu() -> bool:
     """Whether ops run on a CPU. Left to itself, TensorFlow takes a GPU if there is one."""
     kind = tf.DeviceSpec.from_string(current_device()).device_type

@@ -140,8 +140,8 @@ def _flatten(
         return value.values, rows, size_of(ends, 0) - 1
     if skips_repeats and value.shape.rank == 2:
         wide = widen(value)
-        is_new = tf.ones_like(wide[:, :1], tf.bool), tf.not_equal(wide[:, 1:], wide[:, :-1])
-        places = tf.where(tf.concat(is_new, 1))
+        is_first = tf.equal(tf.range(size_of(value, 1)), 0)
+        places = tf.where(is_first | tf.not_equal(wide, tf.roll(wide, 1, 1)))
         return tf.gather_nd(value, places), tf.cast(places[:, 0], tf.int32), size_of(value, 0)
     values = tf.reshape(value, [-1])
     rows = tf.range(tf.size(values)) // tf.maximum(tf.shape(value)[-1], 1)

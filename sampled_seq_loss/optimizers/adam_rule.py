@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from sampled_seq_loss.base.devices import is_remote, loops_stay_on
 from sampled_seq_loss.base.runtime import current_runtime
 from sampled_seq_loss.base.seeds import other_seed
 from sampled_seq_loss.base.types import ScalarLike, Size, Variable
@@ -104,7 +105,8 @@ def update_rows(
         update(gradient)
         return
     count = tf.size(gradient.indices)
-    tf.while_loop(lambda start: start < count, update_from, [tf.constant(0)], parallel_iterations=1)
+    with loops_stay_on(variable.device if is_remote(variable.device) else ""):
+        tf.while_loop(lambda x: x < count, update_from, [tf.constant(0)], parallel_iterations=1)
 
 
 def _update_chunk(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from sampled_seq_loss.base.devices import loops_stay_on
 from sampled_seq_loss.base.runtime import Runtime
 from sampled_seq_loss.base.tensors import size_of, sizes_of
 from sampled_seq_loss.base.types import Flag, Size, Structure
@@ -98,7 +99,11 @@ class Walk:
             return index + 1, tf.nest.map_structure(keep_shape, sums, updated)
 
         count, start = self.count * tf.cast(wanted, tf.int32), (tf.constant(0), sums)
-        return tf.while_loop(lambda index, _: index < count, body, start, parallel_iterations=2)[1]
+        with loops_stay_on(self.span.device):
+            _, sums = tf.while_loop(
+                lambda index, _: index < count, body, start, parallel_iterations=2
+            )
+        return sums
 
 
 class Block:
