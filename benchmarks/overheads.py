@@ -37,6 +37,10 @@ def tracer(
     return trace
 
 
+def steps(width: int, layers: int = 100, xla: bool = False) -> list[Contender]:
+    return [tracer(kind, width, layers, xla)() for kind in OPTIMIZERS]
+
+
 def pairs(count: int, cached: bool) -> tf.data.Dataset:
     """Sentences of about ten ids: as the rows of ragged tensors, or dense and in memory."""
     lengths = np.clip(np.random.default_rng(0).lognormal(2.2, 0.4, [2, count]), 1, 100).astype(int)
@@ -55,13 +59,9 @@ def epochs(count: int, cached: bool) -> list[Contender]:
 
 def comparisons() -> Iterator[Comparison]:
     yield "RowAdam / Adam, tracing", 2, lambda: [tracer(kind, 256) for kind in OPTIMIZERS]
-    for title, options in {"256": {}, "64": {"width": 64}, "256, XLA": {"xla": True}}.items():
-        build = functools.partial(tracer, **{"width": 256} | options)
-        yield (
-            f"RowAdam / Adam, step, width {title}",
-            50,
-            lambda x=build: [x(y)() for y in OPTIMIZERS],
-        )
+    for width, xla in ((256, False), (64, False), (256, True)):
+        title = f"RowAdam / Adam, step, width {width}{', XLA' if xla else ''}"
+        yield title, 50, functools.partial(steps, width, xla=xla)
     for title, cached in {"ragged rows": False, "cached rows": True}.items():
         yield (
             f"batch_by_tokens / padded_batch, {title}",

@@ -34,11 +34,13 @@ def steps(strategy: tf.distribute.Strategy, vocab_size: int) -> dict[str, Callab
         labels = tf.random.uniform([NUM_TOKENS], 1, vocab_size, tf.int32)
         return labels, tf.random.normal([NUM_TOKENS, HIDDEN_SIZE])
 
-    def train(**options: object) -> tf.Tensor:
+    def train(num_sampled: int, sampler: seq.Sampler | None = None) -> tf.Tensor:
         labels, hidden = batch()
         with tf.GradientTape() as tape:
             tape.watch(hidden)
-            loss = seq.sampled_softmax_loss(labels, hidden, table, bias, **options)
+            loss = seq.sampled_softmax_loss(
+                labels, hidden, table, bias, num_sampled=num_sampled, sampler=sampler
+            )
         d_hidden, *gradients = tape.gradient(loss, [hidden, *shards])
         optimizer.apply(gradients, shards)
         return loss + tf.reduce_sum(d_hidden)
@@ -48,7 +50,7 @@ def steps(strategy: tf.distribute.Strategy, vocab_size: int) -> dict[str, Callab
         "exact evaluation": lambda: seq.full_softmax_loss(*batch(), table, bias),
         "label_ranks": lambda: tf.reduce_sum(seq.label_ranks(*batch(), table, bias)),
         "top_k": lambda: seq.top_k(batch()[1], table, bias, k=10, exclude=[0]).values[0, 0],
-        "exact training": functools.partial(train, training=False),
+        "exact training": functools.partial(train, vocab_size),
         "guided training": functools.partial(sampled, sampler=seq.GuidedSampler()),
         "static training": functools.partial(sampled, sampler=seq.UniformSampler()),
         "default training": sampled,

@@ -101,7 +101,7 @@ class ShardedModel:
         self.optimizer.apply(tape.gradient(loss, self.shards), self.shards)
 
     def perplexity(self, ids: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        """Unlike a training step, this fetches the whole table."""
+        """Each server scores its own block."""
         hidden, table, bias = tf.nn.embedding_lookup(self.inputs, ids), self.table, self.bias
         loss = sampled_seq_loss.full_softmax_loss(labels, hidden, table, bias, ignore_class=PAD)
         return tf.exp(loss)

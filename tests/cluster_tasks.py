@@ -1,9 +1,5 @@
 """The programs of `test_clusters.py`. Each joins a cluster for good, so needs its own process."""
 
-import contextlib
-import os
-import socket
-import struct
 import sys
 
 import keras
@@ -13,32 +9,14 @@ import tensorflow as tf
 
 import sampled_seq_loss as ssl
 from launching import cluster
+from measuring.sockets import bytes_of
 from sampled_seq_loss.base.merging import merge_on_first_replica
 from tests.base import test_replicas as replicas
 from tests.small_models import make_model, numpy_logits, numpy_losses, weights_of
 from tests.support import assert_all_close
 
-# The table takes 25.6 MB, and the rows of a step under 0.01.
+# The table takes 25.6 MB, the bias 0.8, and the rows of a step under 0.01.
 V, H, S, FEW_BYTES = 200_000, 32, 64, 100_000
-
-
-def bytes_received():
-    """By this process's TCP sockets, from Linux's `tcp_info`."""
-    total = 0
-    for number in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{number}").startswith("socket:"):
-                with socket.fromfd(number, socket.AF_INET, socket.SOCK_STREAM) as copy:
-                    info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
-                total += struct.unpack_from("Q", info, 128)[0]
-    return total
-
-
-def traffic_of(call):
-    call()  # The first sends programs too.
-    before = bytes_received()
-    call()
-    return bytes_received() - before
 
 
 def workers():
@@ -74,7 +52,7 @@ def workers():
         return tf.distribute.get_replica_context().all_gather(loss[None], 0)
 
     run = tf.function(lambda: strategy.run(step))
-    assert 0 < traffic_of(run) < FEW_BYTES
+    assert 0 < bytes_of(run) < FEW_BYTES
     first, second = run().numpy()
     assert first != second  # Each has its own negatives.
 
@@ -86,12 +64,12 @@ def workers():
 
 
 def servers():
-    sizes = {"worker": 1, "ps": 2}
-    jobs = cluster.free_addresses(sizes)
-    spec = tf.train.ClusterSpec(jobs)
-    running = [
-        tf.distribute.Server(spec, job, i, "grpc") for job in jobs for i in range(sizes[job])
-    ]
+    cluster.start({"worker": 1, "ps": 2})
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
+    spec = resolver.cluster_spec()
+    server = tf.distribute.Server(spec, resolver.task_type, resolver.task_id, "grpc")
+    if resolver.task_type == "ps":
+        server.join()
     strategy = tf.distribute.ParameterServerStrategy(
         tf.distribute.cluster_resolver.SimpleClusterResolver(spec, rpc_layer="grpc"),
         tf.distribute.experimental.partitioners.FixedShardsPartitioner(2),
@@ -103,29 +81,43 @@ def servers():
         shards = [part for whole in head.trainable_variables for part in whole.value.variables]
         optimizer = replicas.row_adam()
         optimizer.build(shards)
-    assert len({shard.device for shard in shards[:2]}) == len(running) - 1 == 2
+    assert len({shard.device for shard in shards[:2]}) == 2
     labels, hidden = [[1, V - 1, 1]], np.random.default_rng(0).normal(size=[1, 3, H]).astype("f")
     table, bias = (tf.Variable(whole.numpy()) for whole in head.trainable_variables)
 
+    uniform = {"num_sampled": S, "sampler": ssl.UniformSampler()}
+    guided = {"num_sampled": S, "sampler": ssl.GuidedSampler(), "seed": [1, 2]}
+
     def step():
+        for options in (uniform, {"training": False}):
+            with tf.GradientTape() as tape:
+                loss = head.loss(labels, hidden, **options)
+            optimizer.apply(tape.gradient(loss, shards), shards)
+
+    def scores(table, bias, sources):
         with tf.GradientTape() as tape:
-            loss = head.loss(labels, hidden)
-        optimizer.apply(tape.gradient(loss, shards), shards)
+            loss = ssl.sampled_softmax_loss(labels, hidden, table, bias, **guided)
+        return [
+            loss,
+            sum(tf.size(x.indices) for x in tape.gradient(loss, sources)),
+            ssl.full_softmax_loss(labels, hidden, table, bias),
+            ssl.label_ranks(labels, hidden, table, bias),
+            ssl.top_k(hidden, table, bias, k=3, exclude=[5]).indices,
+        ]
 
     train = tf.function(lambda: strategy.run(step))
-    evaluate = tf.function(lambda: head.loss(labels, hidden, training=False))
-    assert 0 < traffic_of(lambda: coordinator.schedule(train).fetch()) < FEW_BYTES
-    assert traffic_of(lambda: coordinator.schedule(evaluate).fetch()) > V * H * 4
+    evaluate = tf.function(lambda: scores(head.embeddings, head.bias, shards))
+    assert 0 < bytes_of(lambda: coordinator.schedule(train).fetch()) < FEW_BYTES
+    assert 0 < bytes_of(lambda: coordinator.schedule(evaluate).fetch()) < FEW_BYTES
 
     local = replicas.row_adam()
-    for number in range(2):
+    for options in [x for i in range(2) for x in (uniform | {"seed": [3, i]}, {"training": False})]:
         with tf.GradientTape() as tape:
-            options = {"num_sampled": S, "sampler": ssl.UniformSampler(), "seed": [3, number]}
             loss = ssl.sampled_softmax_loss(labels, hidden, table, bias, **options)
         local.apply(tape.gradient(loss, [table, bias]), [table, bias])
     assert_all_close([v.numpy() for v in head.trainable_variables], [table, bias], 1e-5)
-    exact = ssl.full_softmax_loss(labels, hidden, table, bias)
-    assert coordinator.schedule(evaluate).fetch() == pytest.approx(float(exact), rel=1e-5)
+    exact = scores(table, bias, [table, bias])
+    assert_all_close(coordinator.schedule(evaluate).fetch(), exact, 1e-4)
 
     with strategy.scope(), pytest.raises(NotImplementedError, match="ClusterCoordinator"):
         ssl.SequenceModel(keras.layers.Identity(), head).fit(hidden, labels)

@@ -24,6 +24,7 @@ import gpu
 import growth
 import keras_fit
 import ops
+import overheads
 import sampled_seq_loss as ssl
 import speed
 import step
@@ -31,7 +32,7 @@ from contest.methods import Method
 from contest.run import Run, race
 from contest.task import Task
 from gpu_suite import cases, programs, reference
-from measuring import timing
+from measuring import gpu_kernels, timing
 from text_data import lexicon
 from workloads import losses, sized, traced, uneven
 from workloads.inputs import make_inputs
@@ -194,6 +195,26 @@ def test_the_sampled_step_never_waits_for_a_size():
         assert ours.waits == [] and {"Where", "Unique"} <= set(ours.on_host)
         assert sum("MatMul" in name for name in ours.on_device) >= 3
     assert len(ops.count(losses.dense_on_real_tokens).waits) == 1
+
+
+@pytest.mark.skipif(not gpu_kernels.knows_gpu_kernels(), reason="needs the list of GPU kernels")
+def test_a_gpu_would_leave_nothing_in_a_pass_to_its_host():
+    for name in ("exact, exclude", "guided", "ranks, exclude", "top_k, exclude"):
+        counts = ops.count(ops.CASES[name])
+        assert counts.stranded == counts.waits == [] and "while" in str(counts.on_device)
+
+    def int32_sums(inputs):
+        return tf.map_fn(lambda x: tf.reduce_sum(tf.cast(x, tf.int32), 1), inputs.hidden, tf.int32)
+
+    assert "Sum" in {name.split()[0] for name in ops.count(int32_sums).stranded}
+
+
+def test_the_bfloat16_contenders_give_one_loss_and_the_overheads_do_the_same_work():
+    inputs = make_inputs(4, 4, hidden_size=8, vocab_size=3000, real_share=1)
+    named = exact_benchmark.PRECISIONS["all bfloat16"](inputs)
+    values = [float(run()[0]) for name, run in named.items() if name.endswith("all gradients")]
+    assert values == pytest.approx([float(losses.dense(inputs))] * 4, rel=0.003)
+    assert [epoch() for epoch in overheads.epochs(300, cached=False)] == [300, 300]
 
 
 def test_the_growth_benchmark_changes_what_its_rows_say():

@@ -1,5 +1,6 @@
 """Gradients in the form that Keras's optimisers need for the update of one large, dense batch."""
 
+import contextlib
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -79,7 +80,7 @@ def map_values(
 
     def apply(gradient: Gradient) -> Gradient:
         values = tf.convert_to_tensor(values_of(gradient))
-        with on_device(values.device):
+        with _beside(values):
             values = function(values)
         if not is_sparse(gradient):
             return values
@@ -88,8 +89,13 @@ def map_values(
     return [None if gradient is None else apply(gradient) for gradient in gradients]
 
 
+def _beside(values: tf.Tensor) -> contextlib.AbstractContextManager[object]:
+    """A shard's gradient stays on the shard's device. A replica works on its own."""
+    return on_device(values.device if count_replicas() == 1 else "")
+
+
 def _merge(gradient: tf.IndexedSlices, runtime: Runtime) -> tf.IndexedSlices:
-    with on_device(tf.convert_to_tensor(gradient.values).device):
+    with _beside(tf.convert_to_tensor(gradient.values)):
         rows, positions = runtime.distinct(gradient.indices)
         values = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
     return tf.IndexedSlices(values, rows, gradient.dense_shape)

@@ -11,7 +11,6 @@ from sampled_seq_loss.base.types import SeedLike, Size, TensorLike
 
 # Odd and large, so that replicas with neighbouring seeds do not meet.
 _REPLICA_STRIDE = 0x9E3779B97F4A7C15 - 2**64
-_NUMBERS_PER_ROUND = 4
 
 
 def next_seed(seed: SeedLike | None) -> tf.Tensor:
@@ -40,21 +39,15 @@ def other_seed(seed: TensorLike, number: Size = 1) -> tf.Tensor:
     return tf.cast(seed, tf.int64) + tf.cast(number, tf.int64) * stride
 
 
-def uniform_from(first: int, size: int, seed: TensorLike) -> tf.Tensor:
-    """`uniform([first + size], seed)[first:]`, at the cost of its own size."""
-    rounds, spare = divmod(first, _NUMBERS_PER_ROUND)
-    return uniform([spare + size], seed, rounds)[spare:]
-
-
-def uniform(shape: Sequence[Size] | tf.Tensor, seed: TensorLike, skipped: int = 0) -> tf.Tensor:
+def uniform(shape: Sequence[Size] | tf.Tensor, seed: TensorLike) -> tf.Tensor:
     """Float64 numbers strictly between 0 and 1."""
     # Philox gives the same bits under XLA, but XLA makes other floats from them.
     key, counter = (tf.bitcast(x, tf.uint64) for x in tf.split(tf.cast(seed, tf.int64), 2))
     bits = tf.raw_ops.StatelessRandomUniformFullIntV2(
         shape=shape,
         key=key,
-        # The low word counts the rounds drawn, so the seed takes the high one.
-        counter=tf.concat([tf.constant([skipped], tf.uint64), counter], 0),
+        # The low word counts the numbers drawn, so the seed takes the high one.
+        counter=tf.concat([tf.zeros([1], tf.uint64), counter], 0),
         alg=tf.random.Algorithm.PHILOX.value,
         dtype=tf.uint32,
     )

@@ -26,8 +26,8 @@ class State(NamedTuple):
     A row owes the decay of the sparse updates that left it out. That is `clock - stamps[row]`.
     """
 
-    momentum: Variable | None  # None for a variable in `sparse_only`
-    momentum_stamp: Variable | None  # The clock's count at the last dense update
+    momentum: Variable  # This and the next are None for a variable in `sparse_only`.
+    momentum_stamp: Variable  # The clock's count at the last dense update
     velocity: Variable
     clock: Variable  # [2]: a count of sparse updates, and their sum of log(1 - rate * weight_decay)
     stamps: Variable  # [rows, 2]: the clock at each row's last update

@@ -124,12 +124,13 @@ class Projection:
         span: Span,
         queries: tf.Tensor,
         block_size: BlockSize | None = None,
-        **options: tf.Tensor | None,
+        near: tf.Tensor | None = None,
+        labels: tf.Tensor | None = None,
     ) -> Walk:
-        """The tokens' pass over a span. The options are those of `Walk`."""
+        """The tokens' pass over a span."""
         exclusions = [] if self.exclusion is None else [self.exclusion]
         block_size = block_size or fastest_block_size(self.runtime, self.table.hidden_size)
-        return Walk(span, queries, self.scorer, exclusions, block_size, **options)
+        return Walk(span, queries, self.scorer, exclusions, block_size, near=near, labels=labels)
 
 
 def read_projection(

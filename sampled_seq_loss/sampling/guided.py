@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.indexing import flags_at
 from sampled_seq_loss.base.keras_objects import serializable
-from sampled_seq_loss.base.seeds import uniform_from
+from sampled_seq_loss.base.seeds import other_seed, uniform
 from sampled_seq_loss.base.types import Config, Size
 from sampled_seq_loss.projection.spans import Span, on_each
 from sampled_seq_loss.sampling.request import Draw, SampleRequest
@@ -94,7 +94,7 @@ def draw_by_priority(
         return flags_at(columns[:, None], inside, [span.size])
 
     def prioritise(span: Span, sizes: tf.Tensor, is_certain: tf.Tensor) -> tf.Tensor:
-        numbers = tf.cast(uniform_from(span.first, span.size, seed), sizes.dtype)
+        numbers = tf.cast(uniform([span.size], other_seed(seed, span.first)), sizes.dtype)
         return tf.where(is_certain, tf.zeros_like(sizes), sizes / numbers)
 
     def weigh(_: Span, sizes: tf.Tensor, is_certain: tf.Tensor) -> tf.Tensor:

@@ -12,10 +12,11 @@ ROOT = pathlib.Path(__file__).parents[2]
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's socket counters")
 @pytest.mark.parametrize("program", ["workers", "servers"])
-def test_the_update_is_that_of_one_device_and_only_rows_travel(program):
+def test_the_update_is_that_of_one_device_and_no_table_travels(program):
     result = subprocess.run(
         [sys.executable, ROOT / "tests/cluster_tasks.py", program],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "examples")])},
+        env=os.environ
+        | {"PYTHONPATH": os.pathsep.join([str(ROOT / x) for x in (".", "examples", "benchmarks")])},
         capture_output=True,
         text=True,
         timeout=400,

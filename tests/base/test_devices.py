@@ -5,11 +5,12 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from sampled_seq_loss.base import devices
+from sampled_seq_loss.base import devices, runtime
+from sampled_seq_loss.optimizers.updating import Rows
 from sampled_seq_loss.projection import blocks
 from sampled_seq_loss.sampling.samplers import Constants
 from tests import reference
-from tests.support import assert_all_close, make_batch
+from tests.support import assert_all_close, loss_and_gradients, make_batch
 
 
 @pytest.fixture
@@ -74,3 +75,56 @@ def test_ranks_are_right_when_products_round_to_tf32(monkeypatch):
 
     monkeypatch.setattr(tf.config.experimental, "tensor_float_32_execution_enabled", lambda: False)
     assert np.any(ssl.label_ranks(np.arange(200), hidden, table) != expected)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_the_split_for_tf32_takes_a_row_of_minus_infinity():
+    table = np.float32([[1, 0], [-np.inf, 0], [3, 0.1]])
+    ranks = ssl.label_ranks([0, 1, 2], np.ones([3, 2], np.float32), table)
+    assert ranks.numpy().tolist() == [2, 3, 1]
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(2**24 - 1, tf.int32), (2**24, tf.int64)])
+def test_rows_are_numbered_in_a_type_that_can_count_the_tables_numbers(rows, expected):
+    with tf.Graph().as_default() as graph:
+        table = tf.Variable(tf.zeros([rows, 128]))
+        with tf.GradientTape() as tape:
+            options = {"num_sampled": 2, "sampler": ssl.UniformSampler()}
+            loss = ssl.sampled_softmax_loss([1], tf.ones([1, 128]), table, **options)
+        gradient = tape.gradient(loss, table)
+        assert gradient.indices.dtype == expected
+        narrow = tf.IndexedSlices(gradient.values, tf.cast(gradient.indices, tf.int32))
+        Rows(narrow, table).subtract(table, gradient.values)
+    by_rows = [
+        x for x in graph.get_operations() if x.type in ("ResourceGather", "ResourceScatterSub")
+    ]
+    assert {x.inputs[1].dtype for x in by_rows if x.inputs[0] is table.handle} == {expected}
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("traced", [False, True])
+def test_with_op_determinism_a_gpu_updates_rows_in_place(traced, monkeypatch):
+    def train():
+        table, optimizer = tf.Variable(tf.ones([5, 2])), ssl.RowAdam(0.1, weight_decay=0.1)
+        optimizer.build([table])
+        step = tf.function(lambda x: optimizer.apply([tf.IndexedSlices(tf.ones([2, 2]), x)]))
+        before = table.value()  # It shares the variable's memory, and must not change.
+        for ids in ([0, 3], [3, 4]):
+            (step if traced else step.python_function)(tf.constant(ids))
+        assert np.all(before == 1)
+        graph = step.get_concrete_function(tf.constant(ids)).graph.as_graph_def()
+        kinds = {node.op for function in graph.library.function for node in function.node_def}
+        return [x.numpy() for x in (table, *optimizer.variables)], kinds
+
+    expected, kinds = train()
+    assert "ResourceScatterSub" in kinds
+    monkeypatch.setattr(runtime, "wants_determinism", lambda: True)
+    found, kinds = train()
+    assert_all_close(found, expected, 1e-7)
+    assert not any("Scatter" in kind for kind in kinds)
+
+    batch = make_batch()
+    results = loss_and_gradients("eager", ssl.full_softmax_loss, batch, weights=batch.weights)
+    monkeypatch.undo()
+    plain = loss_and_gradients("eager", ssl.full_softmax_loss, batch, weights=batch.weights)
+    assert_all_close(results, plain)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.python.distribute.sharded_variable import ShardedVariable
+from tensorflow.python.framework.config import disable_op_determinism
 
 import sampled_seq_loss as ssl
 from sampled_seq_loss.base import private_apis
@@ -162,6 +163,20 @@ def test_row_adam_overrides_no_private_method_outside_the_hooks():
         private = [name for name in hooks_of(kind) if name.startswith("_")]
         methods = [name for name in private if callable(getattr(kind, name))]
         assert [name for name in methods if hasattr(keras.optimizers.Adam, name)] == []
+
+
+def test_wants_determinism():
+    assert not private_apis.wants_determinism()
+    tf.config.experimental.enable_op_determinism()
+    try:
+        assert private_apis.wants_determinism()
+    finally:
+        disable_op_determinism()
+
+
+def test_a_function_that_is_never_inlined():
+    function = private_apis.never_inlined(lambda x: None, [tf.TensorSpec([])])
+    assert function.function_def.attr["_noinline"].b
 
 
 def test_under_tape():

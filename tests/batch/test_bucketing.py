@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
+from sampled_seq_loss.batch import bucketing
 
 Pair = collections.namedtuple("Pair", "source target")
 
@@ -32,6 +33,30 @@ def test_every_example_comes_once_in_batches_with_little_padding(median, max_tok
     assert np.mean(ids != 0) >= 0.8
     short = [steps for rows, steps in shapes.elements() if (rows + 1) * steps <= max_tokens]
     assert len(short) == len(set(short))
+
+
+@pytest.mark.parametrize("kind", ["ragged", "dense", "mixed", "wide"])
+def test_the_batches_are_those_of_bucketing_one_example_at_a_time(kind, monkeypatch):
+    monkeypatch.setattr(bucketing, "_CHUNK_EXAMPLES", 7)
+    lengths = np.random.default_rng(0).integers(11, size=[2, 60])
+    first, second = (dataset_of(rows_of(x)) for x in lengths)
+    second = second.map(lambda x: tf.stack([x, -x], 1)) if kind == "wide" else second
+    dense = tf.data.Dataset.zip(first, second).map(lambda *pair: pair)
+    given = {"ragged": (first, second), "mixed": (first.map(tf.identity), second)}.get(kind)
+    found = ssl.batch_by_tokens(tf.data.Dataset.zip(*given) if given else dense, 24, max_length=10)
+    expected = dense.bucket_by_sequence_length(
+        lambda a, b: tf.maximum(tf.shape(a)[0], tf.shape(b)[0]),
+        [5, 7, 9, 11],
+        [6, 4, 3, 2, 1],
+        pad_to_bucket_boundary=True,
+    )
+    assert found.element_spec == expected.element_spec
+    np.testing.assert_equal(*(list(x.as_numpy_iterator()) for x in (found, expected)))
+
+
+def test_the_first_batch_needs_no_pass_over_the_data():
+    endless = dataset_of(rows_of([3, 9])).repeat()
+    assert next(iter(ssl.batch_by_tokens(endless, 20))).shape == (2, 10)
 
 
 def test_up_to_3072_steps_there_are_24_lengths():

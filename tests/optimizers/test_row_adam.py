@@ -6,8 +6,9 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
+from sampled_seq_loss.optimizers import adam_rule
 from tests.small_models import H, V, make_data, make_model, table_sized_ops, weights_of
-from tests.support import MODES, assert_all_close
+from tests.support import MODES, assert_all_close, mirrored
 
 ROWS, WIDTH = 7, 3
 # Row 6 is never touched, row 0 seldom, and most steps repeat a row.
@@ -120,6 +121,34 @@ def test_dense_and_sparse_gradients_may_alternate():
     # Without momentum and epsilon the two updates agree, so any mixture is Adam.
     options = {"beta_1": 0.0, "epsilon": 1e-12, "weight_decay": 0.0}
     assert_all_close(train(make(**options), dense_steps=[1, 4]), keras_adam(**options), 1e-6)
+
+
+@pytest.mark.parametrize("mode", ["graph", "xla", "mirrored"])
+def test_a_traced_dense_step_pays_for_sparse_ones_that_came_after_its_tracing(mode):
+    strategy = mirrored() if mode == "mirrored" else tf.distribute.get_strategy()
+    with strategy.scope():
+        table, optimizer = tf.Variable(TABLE), make(weight_decay=0.5)
+        optimizer.build([table])
+
+    @tf.function(autograph=False, jit_compile=mode == "xla")
+    def apply(values, ids=None):
+        def step():
+            share = values / strategy.num_replicas_in_sync
+            optimizer.apply([share if ids is None else tf.IndexedSlices(share, ids)])
+
+        strategy.run(step)
+
+    for step, ids in enumerate(STEPS):
+        apply(as_dense(step)) if step in (0, 3, 4) else apply(VALUES[step], np.array(ids))
+    for copy in strategy.experimental_local_results(table):
+        assert_all_close([copy], train(make(weight_decay=0.5), dense_steps=[0, 3, 4])[:1])
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_many_rows_are_updated_in_chunks(mode, monkeypatch):
+    monkeypatch.setattr(adam_rule, "_CHUNK_NUMBERS", 2 * WIDTH)
+    table, _ = train(make(weight_decay=0.5), mode)
+    assert_all_close([table], [by_the_rule(weight_decay=0.5)], 1e-6)
 
 
 def test_sparse_updates_decay_the_first_moment_as_gradients_of_zero_would():
