@@ -85,7 +85,8 @@ def test_a_small_guided_sample_has_the_exact_mean():
     found = np.array([draw(tf.constant([7, number])) for number in range(count)])
     assert set(np.count_nonzero(found[..., 0], axis=1)) == {8 + 6}
     errors, noise = found.mean(0) - expected()[3], found.std(0) / np.sqrt(count)
-    assert np.all(np.abs(errors) <= 4.5 * noise + 1e-7) and 1e-6 < noise.max() < 0.002
+    assert np.all(np.abs(errors) <= 4.5 * noise + 1e-7) and noise.max() > 1e-6
+    assert np.linalg.norm(errors) < 0.05 * np.linalg.norm(expected()[3])
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
