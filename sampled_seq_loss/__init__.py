@@ -8,6 +8,7 @@ from sampled_seq_loss.diagnostics.finite import check_finite
 from sampled_seq_loss.diagnostics.report import SamplingReport, sampling_report
 from sampled_seq_loss.layers.head import SampledSoftmax
 from sampled_seq_loss.losses.ctc import ctc_loss
+from sampled_seq_loss.losses.distillation import distillation_loss
 from sampled_seq_loss.losses.full import full_softmax_loss, token_log_probs
 from sampled_seq_loss.losses.masked_softmax import (
     masked_cross_entropy,
@@ -15,6 +16,7 @@ from sampled_seq_loss.losses.masked_softmax import (
     masked_softmax,
 )
 from sampled_seq_loss.losses.sampled import sampled_softmax_loss
+from sampled_seq_loss.losses.statistics import TokenStatistics, token_statistics
 from sampled_seq_loss.metrics.perplexity import Perplexity
 from sampled_seq_loss.metrics.ranking import NDCG, MeanReciprocalRank, RecallAtK
 from sampled_seq_loss.models.conversion.trainer import from_model
@@ -24,6 +26,7 @@ from sampled_seq_loss.models.resizing.resize import resize_vocabulary
 from sampled_seq_loss.optimizers.loss_scaling import RowLossScaleOptimizer
 from sampled_seq_loss.optimizers.row_adam import RowAdam
 from sampled_seq_loss.projection.computed import ComputedTable
+from sampled_seq_loss.projection.teachers import Teacher
 from sampled_seq_loss.sampling.bias import UnigramBias
 from sampled_seq_loss.sampling.counting import count_labels
 from sampled_seq_loss.sampling.guided import GuidedSampler
@@ -57,6 +60,8 @@ __all__ = [
     "Sampler",
     "SamplingReport",
     "SequenceModel",
+    "Teacher",
+    "TokenStatistics",
     "TopK",
     "UniformSampler",
     "UnigramBias",
@@ -67,6 +72,7 @@ __all__ = [
     "count_labels",
     "ctc_loss",
     "decode",
+    "distillation_loss",
     "from_model",
     "full_softmax_loss",
     "label_ranks",
@@ -79,6 +85,7 @@ __all__ = [
     "sampled_softmax_loss",
     "sampling_report",
     "token_log_probs",
+    "token_statistics",
     "top_k",
 ]
 

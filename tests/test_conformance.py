@@ -249,7 +249,30 @@ def label_ranks(case):
     return lambda y, hidden, w: 1 / ssl.label_ranks(y, hidden, case.table, case.bias, weights=w)
 
 
+def distillation(stored=False, **options):
+    def make(case):
+        def use(labels, hidden, weights):
+            states = tf.stop_gradient(tf.concat([hidden, -hidden], 2))
+            teacher = ssl.Teacher(states, tf.concat([case.table, case.table[::-1]], 1))
+            if stored:
+                teacher = ssl.TopK(states[..., :2], tf.stack([labels % 6, labels % 5 + 6], 2))
+            arguments = teacher, hidden, case.table, case.bias
+            return ssl.distillation_loss(*arguments, weights=weights, seed=seed(), **options)
+
+        return use
+
+    return make
+
+
+def statistics(*arguments, **options):
+    return tf.stack(ssl.token_statistics(*arguments, **options))
+
+
 CASES = {
+    "distillation_loss": distillation(num_sampled=11),
+    "Teacher": distillation(divergence="jensen_shannon", temperature=2.0),
+    "TopK": distillation(stored=True),
+    "token_statistics": loss(statistics),
     "masked_softmax": masked(ssl.masked_softmax),
     "masked_log_softmax": masked(ssl.masked_log_softmax),
     "masked_cross_entropy": masked_cross_entropy,
@@ -304,7 +327,7 @@ EAGER_ONLY = {
     "sampling_report",
 }
 # They describe what the other names take or return.
-TYPES = {"Decoded", "Sampler", "SamplingReport", "TopK"}
+TYPES = {"Decoded", "Sampler", "SamplingReport", "TokenStatistics"}
 # They exist to raise errors, which XLA cannot.
 NOT_COMPILED = {"check_finite", "ctc_loss"}
 FUNCTIONS = [name for name in CASES if name.removeprefix("compat.").islower()]

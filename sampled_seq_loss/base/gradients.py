@@ -80,6 +80,19 @@ def placed(device: str, function: Callable[..., tf.Tensor], *inputs: tf.Tensor) 
     return opaque_gradient(with_backward, device)(*inputs) if device else function(*inputs)
 
 
+def noting_use(values: tf.Tensor, note: Callable[[], None]) -> tf.Tensor:
+    """`values`. A tape that needs their gradient calls `note`, before it reaches their source.
+
+    That source could not tell otherwise: for a result that nobody uses, it gets zeros.
+    """
+
+    def backward(upstream: tf.Tensor) -> tf.Tensor:
+        note()
+        return upstream
+
+    return custom_gradient(lambda values: (values, backward))(values)
+
+
 def _hide(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     return [tf.stop_gradient(tensor) for tensor in tensors]
 

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from sampled_seq_loss.base.private_apis import in_update
-from sampled_seq_loss.base.types import Size, Structure, TensorLike
+from sampled_seq_loss.base.types import Shape, Size, Structure, TensorLike
 
 
 def count_replicas() -> int:
@@ -95,9 +95,12 @@ def logs_of_all_replicas(metrics: list[keras.Metric]) -> dict[str, tf.Tensor]:
 
 
 def variable_of_each_replica(
-    start: TensorLike, strategy: tf.distribute.Strategy
+    start: TensorLike | Callable[[], tf.Tensor],
+    strategy: tf.distribute.Strategy,
+    shape: Shape | None = None,
 ) -> tuple[tf.Variable, tuple[tf.Variable, ...]]:
     """A variable that each replica writes on its own, and its copies, for the host."""
     with tf.init_scope(), strategy.scope():
-        variable = tf.Variable(start, False, synchronization=tf.VariableSynchronization.ON_READ)
+        on_read = tf.VariableSynchronization.ON_READ
+        variable = tf.Variable(start, False, shape=shape, synchronization=on_read)
         return variable, strategy.experimental_local_results(variable)

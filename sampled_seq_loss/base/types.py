@@ -30,6 +30,7 @@ Config: TypeAlias = dict[str, Any]
 
 Negatives: TypeAlias = Literal["batch", "sequence", "timestep", "token"]
 Similarity: TypeAlias = Literal["dot", "cosine"]
+Divergence: TypeAlias = Literal["forward", "reverse", "jensen_shannon"]
 Objective: TypeAlias = Literal["softmax", "nce"]
 Implementation: TypeAlias = Literal["fused", "tf.nn"]
 Reduction: TypeAlias = Literal[

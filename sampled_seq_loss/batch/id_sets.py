@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.checks import as_tensor, as_whole_numbers
 from sampled_seq_loss.base.guards import fail_if, require_size
+from sampled_seq_loss.base.names import quoted
 from sampled_seq_loss.base.runtime import Runtime, current_runtime
 from sampled_seq_loss.base.tensors import EMPTY, size_of, widen
 from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, Size
@@ -51,7 +52,7 @@ def as_rows(name: str, given: RaggedLike) -> DenseOrRagged:
         return value
     if value.shape.rank != 3:
         raise ValueError(
-            f"`{name}` must be [K], [B, K] or [B, J, K]. Received: shape {value.shape}."
+            f"{quoted(name)} must be [K], [B, K] or [B, J, K]. Received: shape {value.shape}."
         )
     if is_ragged(value):
         return value.merge_dims(1, 2)
@@ -96,14 +97,15 @@ def read_id_sets(
     marks = {str(EMPTY): EMPTY, **(padding or {})}
     value = as_tensor(name, given, ragged=True)
     if value.shape.rank not in (1, 2):
-        raise ValueError(f"`{name}` must be [K] or [B, K]. Received: shape {value.shape}.")
+        raise ValueError(f"{quoted(name)} must be [K] or [B, K]. Received: shape {value.shape}.")
     values, sets, count = _flatten(value, runtime, compact and not runtime.prefers_large_ops)
     per_row, bad_shape = value.shape.rank == 2, tf.constant(False)
     if per_row:
         bad_shape = require_size(
             count,
             [batch_size],
-            f"`{name}` must be [K], or have each of the {{rows}} rows. Received: {{actual}} rows.",
+            f"{quoted(name)} must be [K], or have each of the {{rows}} rows. "
+            "Received: {actual} rows.",
             rows=batch_size,
         )
     ids, not_an_id = as_whole_numbers(name, values, vocab_size)
@@ -112,7 +114,7 @@ def read_id_sets(
         invalid = invalid if mark is None else invalid & ~is_ignored(values, mark)
     invalid = fail_if(
         invalid,
-        f"`{name}` must hold ids in [0, V) with V={vocab_size}, or {' or '.join(marks)} as "
+        f"{quoted(name)} must hold ids in [0, V) with V={vocab_size}, or {' or '.join(marks)} as "
         f"padding. Received: {{id}}{' at row {row}' if per_row else ''}.",
         id=values,
         row=sets,

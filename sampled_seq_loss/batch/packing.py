@@ -12,6 +12,7 @@ from sampled_seq_loss.base.runtime import Runtime, current_runtime
 from sampled_seq_loss.base.tensors import size_of, type_of_sums
 from sampled_seq_loss.base.types import DenseOrRagged, Flag, RaggedLike, Size
 from sampled_seq_loss.batch.budget import choose_places, within_budget
+from sampled_seq_loss.batch.class_weights import with_class_weights
 from sampled_seq_loss.batch.labels import Labels, read_labels
 from sampled_seq_loss.batch.padding import Marks, Padding, read_mask, read_padding
 from sampled_seq_loss.batch.sequences import flatten, is_ragged
@@ -50,6 +51,9 @@ def pack(
             marks = read_padding(padding, grid, mask, states.one_step, dtype, names)
             with_state, stateless = steps.with_state(marks.real, names)
         ids, bad_ids = _read_ids(grid, marks, classes.vocab_size, names)
+        if padding.class_weights is not None:
+            marks = with_class_weights(marks, padding.class_weights, ids, classes.vocab_size)
+            with_state &= marks.real
         scored, too_many = within_budget(with_state, padding.max_tokens)
         bad = any_fault(bad_ids, bad_shape, bad_mask, marks.bad, stateless, too_many)
 

@@ -27,6 +27,7 @@ class Padding:
     lengths: TensorLike | None = None
     ignore_class: int | None = None
     max_tokens: int | None = None
+    class_weights: TensorLike | None = None
 
     def __post_init__(self) -> None:
         check_ignore_class(self.ignore_class)

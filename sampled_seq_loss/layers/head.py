@@ -78,8 +78,7 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
     """An output layer in place of `Dense(vocab_size)`, with a sampled loss for training.
 
     `layer(hidden)` gives the logits, and `layer.loss(labels, hidden)` the loss without them.
-    `top_k`, `ranks`, `log_probs` and `decode` use those same logits. `SequenceModel` connects it
-    to `compile` and `fit`.
+    Its other methods use those same logits. `SequenceModel` connects it to `compile` and `fit`.
 
     Args:
         vocab_size: V, the number of classes.
@@ -434,11 +433,15 @@ class SampledSoftmax(HeadMethods, keras.layers.Layer):
             settings["sampler"] = self._adapted
         table = self._embeddings(training)
         if training is not False and "seed" not in options:
-            settings["seed"] = tf.stack([self._first_seed.value, self._draws.value])
-            self._draws.assign(settings["seed"][1] + 1)
+            settings["seed"] = self._next_seed()
         return sampled_softmax_loss(
             labels, hidden, table, self.bias, training=training, **settings | options
         )
+
+    def _next_seed(self) -> tf.Tensor:
+        seed = tf.stack([self._first_seed.value, self._draws.value])
+        self._draws.assign(seed[1] + 1)
+        return seed
 
     def _refuse_activity_regularizer(self) -> None:
         if self.activity_regularizer is not None:

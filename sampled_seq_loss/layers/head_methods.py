@@ -3,20 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-from sampled_seq_loss.base.checks import as_tensor, is_number
 from sampled_seq_loss.base.tracing import without_autograph
 from sampled_seq_loss.base.types import (
     DenseOrRagged,
     RaggedLike,
-    ScalarLike,
     TensorLike,
     Variable,
 )
 from sampled_seq_loss.batch.id_sets import with_shared_ids
+from sampled_seq_loss.losses.distillation import distillation_loss
 from sampled_seq_loss.losses.full import token_log_probs
 from sampled_seq_loss.losses.options import LogitOptions, LossOptions
+from sampled_seq_loss.losses.statistics import TokenStatistics, token_statistics
 from sampled_seq_loss.projection.computed import Embeddings
-from sampled_seq_loss.projection.logits import check_logit_options
+from sampled_seq_loss.projection.logits import divided
+from sampled_seq_loss.projection.teachers import StoredTop, Teacher
 from sampled_seq_loss.search.decoding import Decoded, decode
 from sampled_seq_loss.search.ranks import label_ranks
 from sampled_seq_loss.search.stepping import State, Step
@@ -31,6 +32,7 @@ class HeadMethods:
     _options: LossOptions
     _embeddings: Callable[..., Embeddings]
     _build_for: Callable[..., None]
+    _next_seed: Callable[[], TensorLike]
 
     @without_autograph
     def top_k(
@@ -91,6 +93,67 @@ class HeadMethods:
         return token_log_probs(labels, hidden, **own | options)
 
     @without_autograph
+    def token_statistics(
+        self,
+        labels: RaggedLike,
+        hidden: RaggedLike,
+        exclude: RaggedLike | None = None,
+        **options: Any,
+    ) -> TokenStatistics:
+        """Each label's log-probability, the entropy and log Z by this layer's logits.
+
+        Args:
+            labels: `[B, T]` ids, or `[B]` for each row's last real step.
+            hidden: `[B, T, H]` or `[B, H]`.
+            exclude: `[K]` or `[B, K]` ids that get no probability, beside the layer's own.
+            **options: Any other keyword of `token_statistics`, such as `weights`.
+        """
+        self._build_for(hidden)
+        own = self._search_arguments(exclude, ignore_class=self._options.ignore_class)
+        return token_statistics(labels, hidden, **own | options)
+
+    @without_autograph
+    def distillation_loss(
+        self,
+        teacher: Teacher | StoredTop,
+        hidden: RaggedLike,
+        exclude: RaggedLike | None = None,
+        **options: Any,
+    ) -> DenseOrRagged:
+        """The divergence of this layer's softmax from a teacher's.
+
+        Args:
+            teacher: A `Teacher`, such as another head's `as_teacher`, or a stored `TopK`.
+            hidden: `[B, T, H]` or `[B, H]`.
+            exclude: `[K]` or `[B, K]` ids that get no probability, beside the layer's own.
+            **options: Any other keyword of `distillation_loss`. With `labels`, the layer's
+                `ignore_class` marks padding. A `temperature` divides the logits that the layer
+                gives. It is exact unless you pass `num_sampled`.
+        """
+        self._build_for(hidden)
+        own = self._search_arguments(exclude)
+        own["student_temperature"] = own.pop("temperature")
+        if options.get("labels") is not None:
+            own["ignore_class"] = self._options.ignore_class
+        if options.get("num_sampled") is not None and "seed" not in options:
+            own["seed"] = self._next_seed()
+        return distillation_loss(teacher, hidden, **own | options)
+
+    def as_teacher(self, hidden: RaggedLike) -> Teacher:
+        """This layer's logits for `[B, T, H]` states, as `distillation_loss` takes them."""
+        self._build_for(hidden)
+        own = self._options
+        return Teacher(
+            hidden,
+            self._embeddings(),
+            self.bias,
+            own.similarity,
+            own.temperature,
+            own.soft_cap,
+            own.exclude,
+        )
+
+    @without_autograph
     def decode(
         self,
         step: Step[State],
@@ -114,22 +177,11 @@ class HeadMethods:
             raise ValueError("`decode` needs a built layer. Received: one that was never called.")
         arguments = self._search_arguments(exclude) | options
         if "temperature" in options:
-            arguments |= _divided(self._options, options["temperature"], arguments["soft_cap"])
+            own = self._options.temperature, arguments["soft_cap"]
+            arguments["temperature"], arguments["soft_cap"] = divided(*own, options["temperature"])
         return decode(step, start_ids, state, **arguments)
 
     def _search_arguments(self, exclude: RaggedLike | None, **further: object) -> dict[str, Any]:
         own = self._options.keywords(LogitOptions) | further
         own["exclude"] = with_shared_ids("exclude", exclude, self._options.exclude or ())
         return own | {"embeddings": self._embeddings(), "bias": self.bias}
-
-
-def _divided(own: LossOptions, divisor: ScalarLike, cap: float | None) -> dict[str, object]:
-    """The options whose logits are those of `own` over `divisor`."""
-    check_logit_options(own.similarity, divisor, cap)
-    if is_number(divisor):
-        return {"temperature": own.temperature * divisor, "soft_cap": cap and cap / divisor}
-    if cap is not None:
-        raise TypeError(
-            f"With a `soft_cap`, `temperature` must be a number. Received: {divisor!r}."
-        )
-    return {"temperature": own.temperature * as_tensor("temperature", divisor)}

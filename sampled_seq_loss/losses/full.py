@@ -26,6 +26,7 @@ def full_softmax_loss(
     bias: TableLike | None = None,
     *,
     weights: RaggedLike | None = None,
+    class_weights: TensorLike | None = None,
     lengths: TensorLike | None = None,
     ignore_class: int | None = None,
     max_tokens: int | None = None,
@@ -54,6 +55,8 @@ def full_softmax_loss(
             rows, or a `ComputedTable`.
         bias: `[V]`, as a tensor, a variable or a list of blocks; or None.
         weights: A scalar, `[B, 1]` or `[B, T]` that scales each loss. Zero or False marks padding.
+        class_weights: `[V]` numbers of 0 or more. Each token's weight is multiplied by that of its
+            label, in a mean's denominator too.
         lengths: `[B]`, the number of real steps in each row. Later steps are padding.
         ignore_class: A label that marks padding. It may be negative.
         max_tokens: The most real tokens that a batch may have. Under XLA the call then pays for
@@ -87,7 +90,7 @@ def full_softmax_loss(
         10.82
     """
     layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
-    padding = Padding(weights, lengths, ignore_class, max_tokens)
+    padding = Padding(weights, lengths, ignore_class, max_tokens, class_weights)
     penalties = Scoring(label_smoothing=label_smoothing, z_loss=z_loss).penalties
     tokens, projection = pack_inputs(labels, hidden, layer, padding, exclude)
     losses = exact_losses(tokens, projection, penalties, summed=is_sum(reduction))
@@ -151,4 +154,4 @@ def token_log_probs(
     layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
     padding = Padding(weights, lengths, ignore_class, max_tokens)
     tokens, projection = pack_inputs(labels, hidden, layer, padding, exclude)
-    return reduce(-exact_losses(tokens, projection), tokens.unweighted(), "none")
+    return reduce(-exact_losses(tokens, projection.for_scores()), tokens.unweighted(), "none")

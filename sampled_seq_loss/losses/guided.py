@@ -1,30 +1,18 @@
-"""The exact loss, with a gradient from the labels and a sample of the other classes.
+"""The exact loss, with a gradient from the labels and a sample of the other classes."""
 
-With Z exact, a class's part of the gradient is linear in its probability. So dividing that part
-by the class's chance to be kept gives an unbiased estimate, whatever the chances are.
-"""
-
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.seeds import next_seed
-from sampled_seq_loss.base.types import Size
 from sampled_seq_loss.batch.tokens import Tokens
+from sampled_seq_loss.losses.guiding import Guide, log_mass, real_ids
 from sampled_seq_loss.projection.blocks import Block
 from sampled_seq_loss.projection.collectors import Collected, collector_for
 from sampled_seq_loss.projection.inputs import Projection
-from sampled_seq_loss.projection.log_sum_exp import LogSumExp
 from sampled_seq_loss.projection.softmax import Gradients, Needs, Softmax, Terms, with_gradients
-from sampled_seq_loss.projection.spans import ListedSpan, Span, on_each
+from sampled_seq_loss.projection.spans import Span, on_each
 from sampled_seq_loss.projection.targets import Penalties, Sums, Targets
 from sampled_seq_loss.sampling.drawing import Sampling
-from sampled_seq_loss.sampling.guided import draw_by_priority, highest
-
-# Gives a chance to a class whose probability underflows.
-_LEAST_SQUARE = 1e-30
-_KEYS_IN_ORIGIN = 256
 
 
 class Guided(NamedTuple):
@@ -37,29 +25,43 @@ class Guided(NamedTuple):
 
     def coverage(self) -> tf.Tensor:
         """The `[N]` shares of the probability that lie on the kept classes."""
-        return tf.exp(_log_mass(self.softmax, self.kept) - self.log_total)
+        return tf.exp(log_mass(self.softmax.walk, self.kept, self.log_total) - self.log_total)
 
 
 def guided_losses(
-    tokens: Tokens, projection: Projection, sampling: Sampling, penalties: Penalties
+    tokens: Tokens,
+    projection: Projection,
+    sampling: Sampling,
+    penalties: Penalties,
+    targets: Targets | None = None,
 ) -> Guided:
-    """Scores all classes, draws some of them, and ties the gradient to those."""
+    """Scores all classes, draws some of them, and ties the gradient to those.
+
+    `targets` replace the tokens' labels.
+    """
     # Reading rows of a variable while the pass holds all of them would make TensorFlow copy it.
     projection = projection.read_once()
-    queries = projection.scorer.queries(tokens.hidden)
-    targets = Targets.of(tokens, projection, penalties)
+    queries, collector = projection.scorer.queries(tokens.hidden), collector_for(projection.runtime)
+    targets = targets or Targets.of(tokens, projection, penalties)
     spans = [span.without_gradient() for span in projection.spans()]
     softmax = Softmax(tf.stop_gradient(queries), targets, projection).for_training(spans)
-    labels = _without_padding(tokens)
+    guide = Guide(tokens, projection, real_ids(targets.ids, targets.per_label(tokens.real)))
+    squares_of = guide.sizer(softmax.walk)
+    spread = (
+        0 if targets.spread is None else tf.reduce_sum(tf.square(guide.weights * targets.spread))
+    )
 
-    sums, sizes = _survey(softmax, spans, labels, _importance(tokens))
-    num_sampled = sampling.size(projection.table.vocab_size, tokens)
-    drawn, weights = draw_by_priority(spans, sizes, labels, num_sampled, next_seed(sampling.seed))
-    kept, log_total = projection.listed(tf.concat([drawn, labels], 0)), sums.total.result()
-    if len(kept) < len(spans):
-        weights = [tf.concat(weights, 0)]
-    factors = on_each(kept, _factors, spans[: len(kept)], weights)
-    origin = _typical_key(projection, spans, sizes, num_sampled)
+    def add_squares(block: Block, terms: Terms, squares: Collected) -> Collected:
+        return collector.write(squares, block, squares_of(terms))
+
+    def survey(span: Span) -> tuple[Sums, tf.Tensor]:
+        walk = softmax.walk(span)
+        sums, squares = softmax.forward(walk, add_squares, collector.blank(span.offsets, walk))
+        return sums, collector.whole(squares, span.offsets) + spread
+
+    all_sums, squares = zip(*on_each(spans, survey), strict=True)
+    sums, (kept, factors, origin) = Sums.merged(all_sums), guide.draw(spans, squares, sampling)
+    log_total = sums.total.result()
 
     def backward(number: int, span: Span, d_losses: tf.Tensor) -> Gradients:
         walk = softmax.walk(span)
@@ -72,73 +74,3 @@ def guided_losses(
 
     losses = with_gradients(targets.losses(sums), queries, kept, backward)
     return Guided(losses, softmax, [span.without_gradient() for span in kept], log_total)
-
-
-def _factors(kept: ListedSpan, span: Span, weights: tf.Tensor) -> tf.Tensor:
-    """Those of the kept classes, among the `weights` from the span's first id on."""
-    return tf.gather(weights, tf.minimum(kept.ids - span.first, tf.size(weights) - 1))
-
-
-def _typical_key(
-    projection: Projection, spans: Sequence[Span], sizes: Sequence[tf.Tensor], num_sampled: Size
-) -> tf.Tensor | None:
-    """The mean key of the classes at the edge of the sample. It does not depend on the draw.
-
-    A trained table's rows share a large part, which the exact gradient of the queries cancels. A
-    sample's weights miss their sum a little, alike for all tokens, and would leave some of it in.
-    Measuring the keys from here removes that error. A cap spoils the cancelling, and gets None.
-    """
-    if not projection.scorer.is_linear:
-        return None
-    count = tf.minimum(num_sampled + _KEYS_IN_ORIGIN, projection.table.vocab_size)
-    ids = highest(spans, sizes, count)[1][-_KEYS_IN_ORIGIN:]
-    rows, _ = projection.table.read(ids, projection.scorer.dtype)
-    return tf.stop_gradient(tf.reduce_mean(projection.scorer.keys(rows), 0))
-
-
-def _without_padding(tokens: Tokens) -> tf.Tensor:
-    """The labels, where those of padding repeat a real one, so that they keep no other class."""
-    return tf.where(tokens.real_labels(), tokens.labels, tf.reduce_max(tokens.labels))
-
-
-def _importance(tokens: Tokens) -> tf.Tensor:
-    """The `[N]` sizes of the tokens' weights, of which the largest is 1."""
-    weights = tf.stop_gradient(tf.abs(tokens.pick(tokens.weights)))
-    weights = tf.where(tf.math.is_finite(weights), weights, 0)
-    return tf.math.divide_no_nan(weights, tf.reduce_max(weights))
-
-
-def _survey(
-    softmax: Softmax, spans: Sequence[Span], labels: tf.Tensor, weights: tf.Tensor
-) -> tuple[Sums, list[tf.Tensor]]:
-    """The exact sums, and for each span roughly the norm of each class's gradient."""
-    projection, runtime = softmax.projection, softmax.projection.runtime
-    collector, spread = collector_for(runtime), softmax.targets.spread
-    of_smoothing = 0 if spread is None else tf.reduce_sum(tf.square(weights * spread))
-    # A block's probabilities need Z before the pass knows it. The sum so far misses the likely
-    # classes of other blocks, and most of those are labels of the batch. One more id keeps the
-    # list from being empty.
-    some_ids = tf.concat([labels, [tf.maximum(tf.reduce_max(labels), 0)]], 0)
-    log_label_mass = _log_mass(softmax, [x.without_gradient() for x in projection.listed(some_ids)])
-
-    def add_squares(block: Block, terms: Terms, squares: Collected) -> Collected:
-        rough_log_total = tf.maximum(terms.after.result(), log_label_mass)
-        scales = tf.square(weights * tf.exp(terms.after.peak - rough_log_total))
-        return collector.write(squares, block, runtime.column_sums(tf.square(terms.values), scales))
-
-    def survey(span: Span) -> tuple[Sums, tf.Tensor]:
-        walk = softmax.walk(span)
-        sums, squares = softmax.forward(walk, add_squares, collector.blank(span.offsets, walk))
-        squares = tf.stop_gradient(collector.whole(squares, span.offsets))
-        return sums, tf.sqrt(squares + (of_smoothing + _LEAST_SQUARE))
-
-    sums, sizes = zip(*on_each(spans, survey), strict=True)
-    return Sums.merged(sums), list(sizes)
-
-
-def _log_mass(softmax: Softmax, spans: Sequence[Span]) -> tf.Tensor:
-    def add_block(block: Block, total: LogSumExp) -> LogSumExp:
-        return total.add(block.logits)
-
-    totals = on_each(spans, lambda span: softmax.walk(span).fold(add_block, softmax.no_total()))
-    return tf.stop_gradient(LogSumExp.merged(totals).result())

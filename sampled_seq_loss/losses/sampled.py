@@ -47,6 +47,7 @@ def sampled_softmax_loss(
     *,
     num_sampled: int | None = None,
     weights: RaggedLike | None = None,
+    class_weights: TensorLike | None = None,
     lengths: TensorLike | None = None,
     ignore_class: int | None = None,
     max_tokens: int | None = None,
@@ -92,6 +93,8 @@ def sampled_softmax_loss(
             other option of the draw. Beyond that S is a tenth of V, from 4,096 to 8,192; or 1,024
             with other `negatives`; or for a `GuidedSampler` follows the tokens. NCE takes 1,024.
         weights: A scalar, `[B, 1]` or `[B, T]` that scales each loss. Zero or False marks padding.
+        class_weights: `[V]` numbers of 0 or more. Each token's weight is multiplied by that of its
+            label, in a mean's denominator too.
         lengths: `[B]`, the number of real steps in each row. Later steps are padding.
         ignore_class: A label that marks padding. It may be negative.
         max_tokens: The most real tokens that a batch may have. Under XLA the call then pays for
@@ -147,7 +150,7 @@ def sampled_softmax_loss(
     Translation".
     """
     layer = OutputLayer(embeddings, bias, similarity, temperature, soft_cap)
-    padding = Padding(weights, lengths, ignore_class, max_tokens)
+    padding = Padding(weights, lengths, ignore_class, max_tokens, class_weights)
     if num_sampled is None and objective == "nce":
         num_sampled = NCE_SIZE
     sampling = Sampling(num_sampled, sampler, negatives, seed, sampled_values, likely)

@@ -1,9 +1,10 @@
 """A Keras model that trains with the sampled loss and evaluates with the exact one."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
@@ -26,6 +27,8 @@ from sampled_seq_loss.layers.tying import read_width
 from sampled_seq_loss.losses.scoring import Estimate, Inspected, Observed
 from sampled_seq_loss.metrics.token_metrics import MetricLike, TokenMetrics
 from sampled_seq_loss.models.batches import BatchReader
+from sampled_seq_loss.models.class_weights import ClassWeight, ClassWeights
+from sampled_seq_loss.models.distilling import Distilling
 from sampled_seq_loss.models.fine_tuning import Adapters, describe_tuning, has_lora, restore_tuning
 from sampled_seq_loss.models.model_inputs import (
     Specs,
@@ -47,10 +50,11 @@ from sampled_seq_loss.models.step_functions import Logs, StepFunction
 from sampled_seq_loss.models.training_loss import PROBED_TOKENS, ExactLosses, TrainingLoss
 from sampled_seq_loss.optimizers.decay import exclude_positions, undecayed_positions
 from sampled_seq_loss.optimizers.loss_scaling import RowLossScaleOptimizer
-from sampled_seq_loss.optimizers.preparing import merge_for
+from sampled_seq_loss.optimizers.preparing import count_batch_by, merge_for
 from sampled_seq_loss.optimizers.skipping import update_unless
 from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.projection.targets import Penalties
+from sampled_seq_loss.projection.teachers import Teacher
 from sampled_seq_loss.search.standing import Standing, losses_and_standing
 
 # What Keras gives for the loss and the metrics depends on their number, and on `return_dict`.
@@ -72,12 +76,16 @@ class _Untracked:
     inputs: Specs | None = None
     training_loss: TrainingLoss | None = None
     is_fitting: bool = False
+    class_weights: ClassWeights = dataclasses.field(default_factory=ClassWeights)
+    distilling: Distilling | None = None
 
 
 class _Scored(NamedTuple):
     """One replica's forward pass."""
 
     mean: tf.Tensor
+    objective: tf.Tensor  # The same, or its mixture with a teacher's `divergence`.
+    divergence: tf.Tensor | None
     added: list[tf.Tensor]  # The terms of regularisers and `add_loss`.
     losses: tf.Tensor  # [N]
     tokens: Tokens
@@ -88,7 +96,7 @@ class _Scored(NamedTuple):
 
     def share_of_all_replicas(self) -> tf.Tensor:
         """This replica's part of the whole batch's loss."""
-        loss = self.mean * share_of_replica(tf.reduce_sum(self.tokens.weights))
+        loss = self.objective * share_of_replica(tf.reduce_sum(self.tokens.weights))
         if not self.added:
             return loss
         # Keras's added terms are means over sequences, or the same on every replica.
@@ -272,9 +280,14 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
     def metrics(self) -> list[keras.metrics.Metric]:
         return [*super().metrics, *self._untracked.metrics.for_keras]
 
-    def fit(self, *args: Any, class_weight: None = None, **kwargs: Any) -> keras.callbacks.History:
-        """Trains with the sampled loss. The arguments are Keras's, without `class_weight`."""
-        _check_no_class_weight(class_weight)
+    def fit(
+        self, *args: Any, class_weight: ClassWeight | None = None, **kwargs: Any
+    ) -> keras.callbacks.History:
+        """Trains with the sampled loss. The arguments are Keras's.
+
+        `class_weight` is a dict from ids to weights, in which a missing class has 1, or `[V]`. It
+        acts as the loss's `class_weights`, in training only.
+        """
         if isinstance(self.distribute_strategy, tf.distribute.ParameterServerStrategy):
             raise NotImplementedError(
                 "Keras's `fit` does not run under ParameterServerStrategy. Call "
@@ -282,13 +295,32 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
             )
         self._untracked.is_fitting = True
         try:
-            return self._keeping_table(super().fit, *args, **kwargs)
+            with self._weighing_classes(class_weight):
+                return self._keeping_table(super().fit, *args, **kwargs)
         finally:
             self._untracked.is_fitting = False
+
+    @contextlib.contextmanager
+    def _weighing_classes(self, class_weight: ClassWeight | None) -> Iterator[None]:
+        weights, where = (
+            self._untracked.class_weights,
+            (self.head.vocab_size, self.distribute_strategy),
+        )
+        weights.set(class_weight, *where)
+        try:
+            yield
+        finally:
+            weights.set(None, *where)
+
+    def _training_settings(self) -> tuple[object, ...]:
+        """A training step must be traced again if one of these objects is replaced."""
+        return self._untracked.class_weights.is_set, self._untracked.distilling
 
     def reset_metrics(self) -> None:
         """`fit` calls this before each epoch, whose first step then scores some tokens exactly."""
         super().reset_metrics()
+        if self._untracked.distilling is not None:
+            self._untracked.distilling.tracker.reset_state()
         if self._untracked.is_fitting and self._untracked.training_loss is not None:
             self._untracked.training_loss.reset()
 
@@ -296,11 +328,13 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
         """The exact loss and the metrics. The arguments are Keras's."""
         return self._keeping_table(super().evaluate, *args, **kwargs)
 
-    def train_on_batch(self, *args: Any, class_weight: None = None, **kwargs: Any) -> Results:
-        """Makes one update. The arguments are Keras's, without `class_weight`."""
-        _check_no_class_weight(class_weight)
-        super().reset_metrics()  # Keras 3.10 would report a mean with all earlier batches.
-        return self._keeping_table(super().train_on_batch, *args, **kwargs)
+    def train_on_batch(
+        self, *args: Any, class_weight: ClassWeight | None = None, **kwargs: Any
+    ) -> Results:
+        """Makes one update. The arguments are Keras's, with `class_weight` as in `fit`."""
+        self.reset_metrics()  # Keras 3.10 would report a mean with all earlier batches.
+        with self._weighing_classes(class_weight):
+            return self._keeping_table(super().train_on_batch, *args, **kwargs)
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Results:
         super().reset_metrics()
@@ -329,8 +363,11 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
 
     def train_step(self, data: Nested) -> Logs:
         recording = self._recording(data, training=True)
+        distilling = self._untracked.distilling
+        # Outside the tape, which would keep all of its activations.
+        teacher = None if distilling is None else distilling.teacher_for(self._unpack(data)[0])
         with tf.GradientTape() as tape, recording.running():
-            scored = self._score(data, training=True)
+            scored = self._score(data, training=True, teacher=teacher)
             loss = self.optimizer.scale_loss(scored.share_of_all_replicas())
         variables = self.trainable_variables
         if not self.optimizer.built:
@@ -339,7 +376,9 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
         gradients = tape.gradient(loss, sources)
         of_variables, may_overflow = gradients[: len(variables)], skips_overflows(self.optimizer)
         # The update waits for the logged loss, which reads the table. Or XLA would copy the table.
-        has_fault = may_have_faults([scored.mean, self._log(scored), *scored.added])
+        has_fault = may_have_faults(
+            [scored.mean, scored.divergence, self._log(scored), *scored.added]
+        )
         has_fault |= may_have_faults(of_variables) & tf.logical_not(may_overflow)
         pairs = list(zip(sources, gradients, strict=True))
         skips = self._check(data, recording, scored, has_fault, pairs, may_overflow)
@@ -348,8 +387,12 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
             self.optimizer.apply(merge_for(self.optimizer, gradients), variables)
 
         recording.undo_if(skips)
+        count_batch_by(self.optimizer, scored.tokens.weights)
         update_unless(skips, update, of_variables)
-        return logs_of_all_replicas(super().metrics)
+        if distilling is None:
+            return logs_of_all_replicas(super().metrics)
+        distilling.tracker.update_state(scored.divergence, tf.reduce_sum(scored.tokens.weights))
+        return logs_of_all_replicas([*super().metrics, distilling.tracker])
 
     def test_step(self, data: Nested) -> Logs:
         recording = self._recording(data, training=False)
@@ -394,7 +437,7 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
             tensors if self._untracked.names_faults else None,
         )
 
-    def _score(self, data: Nested, training: bool) -> _Scored:
+    def _score(self, data: Nested, training: bool, teacher: Teacher | None = None) -> _Scored:
         """Runs the body and the loss."""
         given, y, sample_weight = self._unpack(data)
         if y is None or keras.tree.is_nested(y):
@@ -430,17 +473,33 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
 
         if not training and self._untracked.metrics.need_ranks:
             reduction = Inspected(MODEL_NAMES, exact_losses=rank)
-        losses, tokens = loss(training=training, likely=likely, reduction=reduction)
+        by_class = self._untracked.class_weights.options() if training else {}
+        losses, tokens = loss(training=training, likely=likely, reduction=reduction, **by_class)
         if tokens.runtime.compiled:  # An override of the head may hide a guard in a function.
             fail_if(tokens.any_invalid(), _UNEXPLAINED)
         mean = reduce(losses, tokens, "mean")
+        objective, divergence = mean, None
+        if teacher is not None and (distilling := self._untracked.distilling) is not None:
+            divergence = distilling.divergence(self.head, teacher, batch, by_class)
+            objective = distilling.mixed(mean, divergence)
         added = [tf.reduce_sum(tf.cast(term, mean.dtype)) for term in self.losses]
         estimate = estimates[-1] if estimates and training else None
         if estimate is not None and not is_plain:
             estimate = estimate._replace(cross_entropies=losses)
         standing = standings[-1] if standings else None
         bad = any_fault(*flags)
-        return _Scored(mean, added, losses, tokens, standing, estimate, exact_losses, bad)
+        return _Scored(
+            mean,
+            objective,
+            divergence,
+            added,
+            losses,
+            tokens,
+            standing,
+            estimate,
+            exact_losses,
+            bad,
+        )
 
     def _unpack(self, data: Nested) -> tuple[Nested, Nested, Nested]:
         return keras.utils.unpack_x_y_sample_weight(data)
@@ -583,12 +642,4 @@ def _check_not_logits(shape: Shape, head: SampledSoftmax) -> None:
             f"`body` must end in states, and not in logits. Received: an output of width "
             f"V={head.vocab_size}. Leave off its last layer, whose place the head takes. If the "
             f"states are that wide, call head.build([None, {head.vocab_size}]) first."
-        )
-
-
-def _check_no_class_weight(class_weight: object) -> None:
-    if class_weight is not None:
-        raise ValueError(
-            "`class_weight` must be None: Keras would read [B, T] ids as one-hot rows. Pass "
-            f"sample_weight=weights[y]. Received: a {type(class_weight).__name__}."
         )

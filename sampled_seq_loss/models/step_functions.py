@@ -19,7 +19,7 @@ class StepFunction:
     """Runs Keras's own on the head's kept table, and raises what the check has found.
 
     `[B]` and `[B, T]` labels get a trace each, where Keras would merge them into one of unknown
-    rank. So does each change of the head's options.
+    rank. So does each change of the head's options, or of the way of training.
     """
 
     def __init__(
@@ -33,7 +33,12 @@ class StepFunction:
         if (first := getattr(batches, "element_spec", None)) is None:
             listed = list(batches)
             first, batches = listed[0], iter(listed)
-        settings = head._options, head._adapted  # Kept with the function, so their ids stay theirs.
+        # Kept with the function, so that their ids stay theirs.
+        settings = (
+            head._options,
+            head._adapted,
+            *(model._training_settings() if self._training else ()),
+        )
         key = *map(_ranks_of, keras.utils.unpack_x_y_sample_weight(first)[1:]), *map(id, settings)
         if key not in self._functions:
             if self._training:

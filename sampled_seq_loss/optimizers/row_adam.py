@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import is_number, require_number
+from sampled_seq_loss.base.checks import is_number, require_int, require_number
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, serializable
 from sampled_seq_loss.base.merging import is_sparse, map_values, whole_gradients
 from sampled_seq_loss.base.private_apis import (
@@ -15,12 +15,14 @@ from sampled_seq_loss.base.private_apis import (
     has_weight_decay,
     unwrap_variable,
     variable_index,
+    variables_of,
 )
 from sampled_seq_loss.base.replicas import local_copy
 from sampled_seq_loss.base.seeds import other_seed
 from sampled_seq_loss.base.tensors import type_of_sums
 from sampled_seq_loss.base.tracing import without_autograph
 from sampled_seq_loss.base.types import Config, Gradient, ScalarLike, Variable
+from sampled_seq_loss.optimizers.accumulating import Accumulation
 from sampled_seq_loss.optimizers.adam_rule import Rates, State, update_rows, update_whole
 from sampled_seq_loss.optimizers.clipping import clip
 from sampled_seq_loss.optimizers.decay import exclude_positions, undecayed_positions
@@ -58,8 +60,10 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
             it is next updated.
         sparse_only: Patterns for the names of variables that never get a dense gradient, such as
             `["embeddings"]`. They keep no first moment, which saves a copy of each.
+        gradient_accumulation_steps: Updates once for this many calls of `apply`, with the mean of
+            their gradients. In a `SequenceModel` they count by their real tokens, as in one batch.
         **kwargs: Those of `keras.optimizers.Optimizer`, such as `clipnorm`, `global_clipnorm`,
-            `clipvalue` and `loss_scale_factor`; but not `gradient_accumulation_steps`.
+            `clipvalue` and `loss_scale_factor`.
 
     Examples:
         >>> table = tf.Variable(tf.ones([4, 1]))
@@ -80,14 +84,12 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
         *,
         weight_decay: float | None = None,
         sparse_only: Sequence[str] = (),
+        gradient_accumulation_steps: int | None = None,
         **kwargs: Any,
     ) -> None:
         require_tensorflow_backend("RowAdam")
-        if (steps := kwargs.get("gradient_accumulation_steps")) is not None:
-            raise ValueError(
-                "`gradient_accumulation_steps` must be None: Keras accumulates in dense tables. "
-                f"Concatenate the micro-batches' IndexedSlices instead. Received: {steps!r}."
-            )
+        if (steps := gradient_accumulation_steps) is not None:
+            steps = require_int("gradient_accumulation_steps", steps, 1, 2**31 - 1)
         for name, value in {"beta_1": beta_1, "beta_2": beta_2}.items():
             require_number(name, value, "from 0 to below 1", lambda x: 0 <= x < 1)
         require_number("epsilon", epsilon, "above 0", lambda x: x > 0)
@@ -108,6 +110,8 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
         self.beta_1, self.beta_2, self.epsilon = float(beta_1), float(beta_2), float(epsilon)
         self.sparse_only = _read_patterns(sparse_only)
         self._strategy = tf.distribute.get_strategy()
+        # Keras must not know of it, or it would accumulate too, in dense tables.
+        self._accumulation = Accumulation(steps, self._strategy) if steps and steps > 1 else None
         self._names: list[str] = []
         # What is known of `exclude_from_weight_decay`: its names, and from `build` on, positions.
         self._undecayed_names: tuple[str, ...] = ()
@@ -177,7 +181,15 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
                 grads = [_Divisible(x.values, x.indices) if is_sparse(x) else x for x in grads]
             super(RowAdam, self).apply(grads, variables)
 
-        update_if_finite(update, list(grads))
+        def accumulate(grads: list[Gradient]) -> None:
+            own = variables or variables_of(self)
+            if accumulation is None or not grads or len(grads) != len(own):
+                update(grads)  # If they do not fit, Keras says so.
+            else:
+                accumulation.add(grads, [(variable_index(self, x), x) for x in own], update)
+
+        accumulation = self._accumulation
+        update_if_finite(accumulate, list(grads))
 
     def _check_gradients(self, gradients: list[Gradient], variables: list[Variable]) -> None:
         for gradient, variable in zip(gradients, variables, strict=True):
@@ -238,7 +250,8 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
 
     def get_config(self) -> Config:
         names = "beta_1", "beta_2", "epsilon"
-        config = {name: getattr(self, name) for name in names}
+        config: Config = {name: getattr(self, name) for name in names}
+        config["gradient_accumulation_steps"] = self._accumulation and self._accumulation.steps
         config |= {"sparse_only": list(self.sparse_only), "variable_names": list(self._names)}
         config |= {
             "undecayed": list(self._undecayed),

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.private_apis import is_recorded
 from sampled_seq_loss.base.types import Flag
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection import kept_terms
@@ -36,24 +35,19 @@ def exact_losses(
     *,
     summed: bool = False,
     wanted: Flag = True,
+    targets: Targets | None = None,
 ) -> tf.Tensor:
     """The `[N]` cross-entropies over the whole vocabulary, with their penalties.
 
     `summed` promises that only their sum with the tokens' weights is differentiated. If the scalar
-    `wanted` is false, no block is computed and the result means nothing.
+    `wanted` is false, no block is computed and the result means nothing. `targets` replace the
+    tokens' labels.
     """
     queries, spans = projection.scorer.queries(tokens.hidden), projection.spans()
-    rows, offsets = [span.rows for span in spans], [span.offsets for span in spans]
-    recorded = Needs(is_recorded([queries]), is_recorded(rows), is_recorded(offsets))
+    recorded, constant = Needs.recorded(queries, spans), [x.without_gradient() for x in spans]
     # A tape records a Keras variable even if it is frozen.
     trains_rows = recorded.rows and getattr(projection.given.embeddings, "trainable", True)
-    # A graph may be differentiated later, and drops what is not used by itself.
-    needs = recorded if tf.executing_eagerly() else Needs()
-
-    targets, constant = (
-        Targets.of(tokens, projection, penalties),
-        [x.without_gradient() for x in spans],
-    )
+    needs, targets = recorded.or_later(), targets or Targets.of(tokens, projection, penalties)
     softmax = Softmax(tf.stop_gradient(queries), targets, projection, wanted)
     softmax = softmax.for_training(constant) if any(recorded) else softmax
     if trains_rows and summed and kept_terms.keeping_pays(projection):

@@ -90,8 +90,12 @@ class TokenExclusion(Exclusion):
     def among(self, ids: tf.Tensor, group_of_token: tf.Tensor) -> tf.Tensor:
         """Which of its group's `[G, S]` ids each token excludes: `[N, S]`, or `[1, S]` for all."""
         if ids.shape.as_list()[0] != 1:
-            return self.contains(self._set_of_token[:, None], tf.gather(ids, group_of_token))
+            return self.for_each_token(tf.gather(ids, group_of_token))
         return tf.gather(self.contains(tf.range(self.num_sets)[:, None], ids), self._set_of_token)
+
+    def for_each_token(self, ids: tf.Tensor) -> tf.Tensor:
+        """Which of its own `[N, K]` ids each token excludes."""
+        return self.contains(self._set_of_token[:, None], ids)
 
     def count(self) -> tf.Tensor:
         """How many classes each token excludes: `[N]`, or `[1]` for all tokens."""

@@ -18,9 +18,9 @@ from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.blocks import BlockSize, Walk, fastest_block_size
 from sampled_seq_loss.projection.computed import ComputedTable, Embeddings, read_computed_table
 from sampled_seq_loss.projection.exclusion import Exclusion, TokenExclusion, read_exclusion
-from sampled_seq_loss.projection.logits import Scorer, read_scorer
+from sampled_seq_loss.projection.logits import Scorer, divided, read_scorer
 from sampled_seq_loss.projection.spans import ListedSpan, Span
-from sampled_seq_loss.projection.table import Table, first_ids, read_stored_table, rows_at
+from sampled_seq_loss.projection.table import Table, first_ids, pieces, read_stored_table, rows_at
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +35,11 @@ class OutputLayer:
     similarity: Similarity
     temperature: ScalarLike
     soft_cap: float | None
+
+    def divided(self, divisor: ScalarLike) -> "OutputLayer":
+        """The layer whose logits are these over `divisor`."""
+        temperature, cap = divided(self.temperature, self.soft_cap, divisor)
+        return dataclasses.replace(self, temperature=temperature, soft_cap=cap)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,13 +61,16 @@ class Projection:
         spans, shards = [], self.table.shards
         for shard, first, device in zip(shards, first_ids(shards), self.table.devices, strict=True):
             size = int(shard.shape[0])
-            offsets = self._offsets_on(device, self.table.bias.pieces(first, size), size)
+            offsets = self.offsets_on(device, first, size)
             with on_device(device):
                 flags = None if dropped is None else dropped.mask(first, size)
                 spans.append(Span(tf.convert_to_tensor(shard), offsets, first, flags, device))
         return spans
 
-    def _offsets_on(self, device: str, bias: list[tf.Tensor], size: int) -> tf.Tensor:
+    def offsets_on(self, device: str, first: int, size: int) -> tf.Tensor:
+        """Those of `size` ids from `first` on."""
+        bias = pieces(self.table.bias, first, size)
+
         def offsets(*inputs: tf.Tensor) -> tf.Tensor:
             whole = tf.cast(tf.concat(inputs[: len(bias)], 0), self.scorer.dtype)
             return dataclasses.replace(self.scorer, temperature=inputs[-1]).offsets(whole)
@@ -85,6 +93,10 @@ class Projection:
             return self
         exclusion = dataclasses.replace(self.exclusion, set_of_query=sets[start:stop])
         return dataclasses.replace(self, exclusion=exclusion)
+
+    def for_scores(self) -> "Projection":
+        """Gives the same logits with and without a tape, as ratios of probabilities need."""
+        return dataclasses.replace(self, scorer=dataclasses.replace(self.scorer, rounds=False))
 
     def for_ranking(self) -> "Projection":
         """Gives logits in the same order, but before the cap, which rounds large ones to ties."""

@@ -204,6 +204,22 @@ def check_logit_options(
         raise ValueError(_TEMPERATURE_RULE.format(value=temperature))
 
 
+def divided(
+    temperature: ScalarLike, cap: float | None, divisor: ScalarLike
+) -> tuple[ScalarLike, float | None]:
+    """The temperature and the cap that give the logits of these over `divisor`."""
+    for value in (temperature, divisor):
+        check_logit_options("dot", value, cap)
+    if not is_number(divisor) and cap is not None:
+        raise TypeError(
+            f"With a `soft_cap`, `temperature` must be a number. Received: {divisor!r}."
+        )
+    if is_number(temperature) and is_number(divisor):
+        return temperature * divisor, cap and cap / divisor
+    both = (as_scalar("temperature", x, tf.float64) for x in (temperature, divisor))
+    return tf.multiply(*both), cap and cap / divisor
+
+
 def _read_temperature(temperature: ScalarLike, dtype: tf.DType) -> tf.Tensor | None:
     if is_number(temperature):
         return None if float(temperature) == 1 else tf.constant(float(temperature), dtype)

@@ -1,12 +1,14 @@
 """The passes of an exact softmax over a span: its sums forward, and its gradients backward."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from sampled_seq_loss.base.gradients import WithBackward, opaque_gradient
+from sampled_seq_loss.base.private_apis import is_recorded
 from sampled_seq_loss.base.tensors import size_of
 from sampled_seq_loss.base.types import Flag, Structure
 from sampled_seq_loss.projection.blocks import Block, BlockSize, Walk
@@ -23,6 +25,27 @@ class Terms(NamedTuple):
     values: tf.Tensor  # [N, width], `exp(logit - after.peak)`
     before: LogSumExp
     after: LogSumExp
+
+    @classmethod
+    def of(cls, logits: tf.Tensor, before: LogSumExp) -> "Terms":
+        """Those of a further block."""
+        scaled, values = before.rescaled(logits)
+        return cls(values, before, scaled.plus(values))
+
+    def add_weighted(self, sums: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
+        """`[N]` sums of terms times numbers, with this block's. A dropped class adds nothing."""
+        own = tf.reduce_sum(tf.math.multiply_no_nan(numbers, self.values), 1)
+        return tf.math.multiply_no_nan(sums, tf.exp(self.before.peak - self.after.peak)) + own
+
+
+def weighted_mean(totals: Sequence[LogSumExp], sums: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The `[N]` means under the softmax, from each span's Z and its `Terms.add_weighted`."""
+    whole = LogSumExp.merged(totals)
+    scaled = (
+        tf.math.multiply_no_nan(x, tf.exp(y.peak - whole.peak))
+        for x, y in zip(sums, totals, strict=True)
+    )
+    return tf.math.divide_no_nan(tf.add_n(list(scaled)), whole.mass)
 
 
 # Carries a state of its own along a forward pass, and so shares the pass's logits.
@@ -44,9 +67,19 @@ class Needs(NamedTuple):
     rows: bool = True
     offsets: bool = True
 
+    @classmethod
+    def recorded(cls, queries: tf.Tensor, spans: Sequence[Span]) -> "Needs":
+        """Those that a tape follows now."""
+        parts = [queries], [span.rows for span in spans], [span.offsets for span in spans]
+        return cls(*map(is_recorded, parts))
 
-# From a span's number, the span, and the gradient of some values that all spans have made.
-Backward: TypeAlias = Callable[[int, Span, tf.Tensor], Gradients]
+    def or_later(self) -> "Needs":
+        """A graph may be differentiated later, and drops what is not used by itself."""
+        return self if tf.executing_eagerly() else Needs()
+
+
+# From a span's number, the span, and the gradient of each value that all spans have made.
+Backward: TypeAlias = Callable[..., Gradients]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,11 +139,10 @@ class Softmax:
                 logit_sums += tf.reduce_sum(block.zero_dropped(block.logits), 1)
             # Here and below, waiting for a matrix's other readers lets the next op overwrite it.
             with tf.control_dependencies([label_logits, logit_sums]):
-                scaled, values = total.rescaled(block.logits)
-            after = scaled.plus(values)
-            with tf.control_dependencies([after.mass]):
-                state = rider(block, Terms(values, total, after), state)
-            return Sums(after, label_logits, logit_sums), state
+                terms = Terms.of(block.logits, total)
+            with tf.control_dependencies([terms.after.mass]):
+                state = rider(block, terms, state)
+            return Sums(terms.after, label_logits, logit_sums), state
 
         total = self.no_total()
         sums = Sums(total, tf.zeros_like(self.targets.shares), total.mass)
@@ -131,13 +163,27 @@ class Softmax:
 
         For `factors` see `with_targets`, and for `origin` see `backpropagate`.
         """
-        if not any(needs):
-            return Gradients(None, None, None)
         slopes = self.targets.slopes(log_total, d_losses)
 
+        def d_logits(block: Block) -> tf.Tensor:
+            through_total = tf.exp(block.logits - log_total[:, None]) * slopes.log_total[:, None]
+            return self.with_targets(block, through_total, slopes, factors)
+
+        return self.gradients(walk, d_logits, needs, origin)
+
+    def gradients(
+        self,
+        walk: Walk,
+        d_logits_of: Callable[[Block], tf.Tensor],
+        needs: Needs,
+        origin: tf.Tensor | None = None,
+    ) -> Gradients:
+        """Those of anything whose gradient for each block's `logits` is known."""
+        if not any(needs):
+            return Gradients(None, None, None)
+
         def d_products(block: Block) -> tf.Tensor:
-            d_logits = tf.exp(block.logits - log_total[:, None]) * slopes.log_total[:, None]
-            return block.logits_backward(self.with_targets(block, d_logits, slopes, factors))
+            return block.logits_backward(d_logits_of(block))
 
         collector, span = collector_for(self.projection.runtime), walk.span
         blanks = collector.blank(span.rows, walk), collector.blank(span.offsets, walk)
@@ -216,27 +262,26 @@ class Softmax:
 
 
 def with_gradients(
-    values: tf.Tensor,
+    values: Structure,
     queries: tf.Tensor,
     spans: Sequence[Span],
     backward: Backward,
-) -> tf.Tensor:
+) -> Structure:
     """`values`, whose gradient `backward` computes on each span's device.
 
     Of the results, only the gradient of the queries comes back from there.
     """
 
-    def attach(number: int, span: Span) -> tf.Tensor:
+    def attach(number: int, span: Span) -> Structure:
         def run(_: tf.Tensor, rows: tf.Tensor, offsets: tf.Tensor) -> WithBackward:
             hidden = dataclasses.replace(span, rows=rows, offsets=offsets)
-            return tf.zeros_like(values) if number else values, lambda d: backward(
-                number, hidden, d
-            )
+            own = tf.nest.map_structure(tf.zeros_like, values) if number else values
+            return own, functools.partial(backward, number, hidden)
 
         return opaque_gradient(run, span.device)(queries, span.rows, span.offsets)
 
     parts = [attach(number, span) for number, span in enumerate(spans)]
-    return sum(parts[1:], parts[0])
+    return tf.nest.map_structure(lambda *x: sum(x[1:], x[0]), *parts)
 
 
 def no_rider(block: Block, terms: Terms, state: Structure) -> Structure:

@@ -84,20 +84,6 @@ class Bias:
             return tf.zeros([self.size], dtype)
         return tf.cast(tf.concat(self.shards, 0), dtype)
 
-    def pieces(self, first: int, size: int) -> list[tf.Tensor]:
-        """Those of `size` ids from `first` on, each cut out where it lives. None are zeros."""
-        found = []
-        for shard, device, start in zip(
-            self.shards, self.devices, first_ids(self.shards), strict=False
-        ):
-            count = int(shard.shape[0])
-            low, high = max(first - start, 0), min(first + size - start, count)
-            if low < high:
-                with on_device(device):
-                    whole = tf.convert_to_tensor(shard)
-                    found.append(whole if high - low == count else whole[low:high])
-        return found
-
 
 @dataclasses.dataclass(frozen=True)
 class StoredTable:
@@ -149,6 +135,21 @@ class StoredTable:
 
         rows, bias = ([*map(mapped, x.shards, x.devices)] for x in (self, self.bias))
         return StoredTable(rows, self.devices, dataclasses.replace(self.bias, shards=bias))
+
+
+def pieces(owner: Table | Bias, first: int, size: int) -> list[tf.Tensor]:
+    """The rows of `size` ids from `first` on, each cut out where it lives. No bias has none."""
+    found = []
+    for shard, device, start in zip(
+        owner.shards, owner.devices, first_ids(owner.shards), strict=False
+    ):
+        count = int(shard.shape[0])
+        low, high = max(first - start, 0), min(first + size - start, count)
+        if low < high:
+            with on_device(device):
+                whole = tf.convert_to_tensor(shard)
+                found.append(whole if high - low == count else whole[low:high])
+    return found
 
 
 def rows_at(shard: Shard, places: tf.Tensor) -> tf.Tensor:

@@ -33,8 +33,8 @@ def raises_and_keeps(model, message):
 @pytest.mark.parametrize(
     "optimizer",
     [
-        lambda: ssl.RowAdam(0.1, weight_decay=0.1),
-        lambda: keras.optimizers.Adam(0.1, use_ema=True, gradient_accumulation_steps=2),
+        lambda: ssl.RowAdam(0.1, weight_decay=0.1, gradient_accumulation_steps=2),
+        lambda: keras.optimizers.Adam(0.1, use_ema=True),
         lambda: ssl.RowLossScaleOptimizer(keras.optimizers.SGD(0.1, momentum=0.9), 8.0),
     ],
     ids=["RowAdam", "Adam", "loss scaling"],

@@ -250,7 +250,7 @@ def test_sparse_only_saves_the_first_moment_and_refuses_a_dense_gradient():
         ("weight_decay", 1000.0),
         ("global_clipnorm", 0.0),
         ("loss_scale_factor", "dynamic"),
-        ("gradient_accumulation_steps", 2),
+        ("gradient_accumulation_steps", 0),
         ("sparse_only", "embeddings"),
         ("sparse_only", ["("]),
     ],

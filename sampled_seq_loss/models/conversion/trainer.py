@@ -1,8 +1,9 @@
 """`from_model`, and the `SequenceModel` that it returns."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
@@ -10,13 +11,15 @@ import tensorflow as tf
 from sampled_seq_loss.base.checks import require_bool
 from sampled_seq_loss.base.keras_objects import require_tensorflow_backend, serializable
 from sampled_seq_loss.base.private_apis import finalize_within
-from sampled_seq_loss.base.types import Config, Nested
+from sampled_seq_loss.base.types import Config, Divergence, Nested
 from sampled_seq_loss.losses.options import LogitOptions, LossOptions
 from sampled_seq_loss.metrics.metric_inputs import MetricInputs
 from sampled_seq_loss.metrics.token_metrics import MetricLike, TokenMetrics
 from sampled_seq_loss.models.conversion.probing import probe
 from sampled_seq_loss.models.conversion.shared_head import SharedHead
+from sampled_seq_loss.models.conversion.teacher import as_teacher
 from sampled_seq_loss.models.conversion.trunk import Trunk
+from sampled_seq_loss.models.distilling import Distilling, Teaching
 from sampled_seq_loss.models.model import SequenceModel
 from sampled_seq_loss.models.model_inputs import Specs, declared_inputs, serving_signature
 from sampled_seq_loss.models.step_functions import Logs
@@ -25,6 +28,7 @@ from sampled_seq_loss.optimizers.decay import (
     undecayed_positions,
     updating_optimizers,
 )
+from sampled_seq_loss.projection.teachers import Teacher
 from sampled_seq_loss.sampling.guided import GuidedSampler
 from sampled_seq_loss.sampling.request import Sampler
 
@@ -55,8 +59,12 @@ def from_model(
     likely: keras.Layer | None = None,
     seen: keras.Layer | None = None,
     check_finite: bool = False,
+    teacher: keras.Model | None = None,
+    teacher_weight: float = 0.5,
+    teacher_temperature: float = 1.0,
+    divergence: Divergence = "forward",
     **head_options: Any,
-) -> SequenceModel:
+) -> "Trainer":
     """A trainer for a Keras model that ends in logits, or in their softmax.
 
     Compile and fit the trainer, and `model` is trained. You can read, change and save `model` at
@@ -84,6 +92,13 @@ def from_model(
         likely: A Keras layer from the model's inputs to `likely` ids, as in `SequenceModel`.
         seen: A Keras layer from the model's inputs to the ids that ranking leaves out, likewise.
         check_finite: Whether the error for a NaN or an infinity says where it arose.
+        teacher: A model to distil, with the same inputs and classes: one that this function takes,
+            or a `SequenceModel`. It runs in training steps only, and is neither trained nor saved.
+            `fit` logs the `divergence` from it, beside the labels' `loss`.
+        teacher_weight: The divergence's share of what is minimised. The rest is the labels' loss.
+        teacher_temperature: Divides both sides' logits in the divergence, which training then
+            multiplies by its square.
+        divergence: As in `distillation_loss`. Only `"forward"` uses `num_sampled`.
         **head_options: The arguments of `SampledSoftmax` that change no logit: `ignore_class`,
             `label_smoothing`, `z_loss`, `max_tokens`, `negatives`, `objective`,
             `remove_accidental_hits` and `seed`. The first two default to those of the model's own
@@ -112,6 +127,11 @@ def from_model(
         )
     _check_model(model)
     require_bool("replace_loss", replace_loss)
+    teaching = Teaching(teacher_weight, teacher_temperature, divergence)
+    if teacher is None and teaching != Teaching():
+        raise ValueError(
+            f"With options for it, `teacher` must be a model. Received: None, and {teaching}."
+        )
     if refused := sorted(set(head_options) - set(_HEAD_OPTIONS)):
         raise ValueError(
             "`from_model` keeps the logits and the weights of `model`, so `head_options` must be "
@@ -140,6 +160,8 @@ def from_model(
             name="trainer",
         )
         head.check_logits()
+    trainer._teaching = teaching
+    trainer.set_teacher(teacher, example)
     return trainer
 
 
@@ -170,7 +192,7 @@ class Trainer(SequenceModel):
     def __init__(self, body: Trunk, head: SharedHead, **kwargs: Any) -> None:
         head.attach(body)
         super().__init__(body, head, **kwargs)
-        self._lists_cache = True
+        self._lists_cache, self._teaching = True, Teaching()
         self._build_for(body.input_specs)
 
     @property
@@ -199,6 +221,33 @@ class Trainer(SequenceModel):
     def _unsaved_variables(self) -> dict[str, tf.Variable]:
         cache = self.head.cache
         return super()._unsaved_variables() | ({"cache": cache.table.value} if cache else {})
+
+    def set_teacher(self, teacher: keras.Model | None, example: Nested = None) -> None:
+        """Distils this model from now on, or none. A loaded trainer needs its teacher again."""
+        with self.distribute_strategy.scope():
+            run = None if teacher is None else as_teacher(teacher, self.head.vocab_size, example)
+            self._distil(run, teacher is not None)
+
+    def _distil(self, run: Callable[[Nested], Teacher] | None, has_teacher: bool) -> None:
+        tracker = keras.metrics.Mean(name="divergence")
+        self._untracked.distilling = (
+            Distilling(self._teaching, run, tracker) if has_teacher else None
+        )
+
+    def get_config(self) -> Config:
+        if self._untracked.distilling is None:
+            return super().get_config()
+        return super().get_config() | {"teaching": dataclasses.asdict(self._teaching)}
+
+    @classmethod
+    def from_config(cls, config: Config) -> "Trainer":
+        trainer = cast(
+            "Trainer", super().from_config({k: x for k, x in config.items() if k != "teaching"})
+        )
+        if "teaching" in config:
+            trainer._teaching = Teaching(**config["teaching"])
+            trainer._distil(None, has_teacher=True)
+        return trainer
 
     def to_model(self) -> keras.Model:
         """The model that `from_model` was given."""

@@ -1,0 +1,80 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import sampled_seq_loss as ssl
+from tests.base.test_replicas import fixed_draw
+from tests.small_models import V, make_data, make_model, table_sized_ops, weights_of
+from tests.support import assert_all_close, mirrored
+
+# The batches of two rows have 9, 2, 0 and 6 real tokens.
+X, Y = make_data(lengths=(5, 4, 1, 1, 0, 0, 3, 3))
+
+
+def row_adam(**options):
+    return ssl.RowAdam(0.1, epsilon=0.01, weight_decay=0.1, global_clipnorm=0.5, **options)
+
+
+def trained(optimizer, batch_size, strategy=None, **options):
+    with (strategy or tf.distribute.get_strategy()).scope():
+        model = make_model(tied=True, sampler=fixed_draw, dense={"kernel_regularizer": "l2"})
+        model.compile(optimizer(), **options)
+    model.fit(X, Y, batch_size, epochs=2, shuffle=False, verbose=0, class_weight={2: 3.0})
+    return model
+
+
+@pytest.mark.parametrize("way", ["graph", "xla", "mirrored and scaled"])
+def test_accumulated_batches_give_the_step_of_one_that_holds_them_all(way):
+    def optimizer():
+        inner = row_adam(gradient_accumulation_steps=4)
+        return ssl.RowLossScaleOptimizer(inner, 8.0) if "scaled" in way else inner
+
+    model = trained(
+        optimizer, 2, mirrored() if "mirrored" in way else None, jit_compile=way == "xla"
+    )
+    assert_all_close(weights_of(model), weights_of(trained(row_adam, 8, run_eagerly=True)), 1e-5)
+    assert int(model.optimizer.iterations) == 2
+
+
+def test_in_a_loop_it_takes_the_mean_skips_a_fault_and_keeps_its_config():
+    def rows(values, ids):
+        return tf.IndexedSlices(tf.constant(values), tf.constant(ids))
+
+    def after(optimizer, *steps):
+        variables = [tf.Variable([1.0, 2.0, 3.0]), tf.Variable(1.0), tf.Variable(1.0)]
+        for gradients in steps:
+            optimizer.apply([*gradients, None], variables)
+        return [x.numpy() for x in variables]
+
+    optimizer = ssl.RowAdam.from_config(row_adam(gradient_accumulation_steps=2).get_config())
+    first, second = (
+        [rows([0.2], [0]), tf.constant(0.1)],
+        [rows([0.1, 0.4], [0, 2]), tf.constant(0.3)],
+    )
+    with pytest.warns(UserWarning, match="Gradients do not exist"):
+        found = after(optimizer, first, [rows([np.nan], [1]), tf.constant(0.1)], second, first)
+        assert_all_close(
+            found, after(row_adam(), [rows([0.15, 0.2], [0, 2]), tf.constant(0.2)]), 1e-6
+        )
+    with pytest.raises(ValueError, match="always sparse or always dense"):
+        optimizer.apply([tf.ones([3]), tf.constant(0.1), None])
+
+
+def test_nothing_of_the_tables_size_is_computed_or_kept():
+    model = make_model(tied=True, sampler=ssl.UniformSampler())
+    model.compile(row_adam(gradient_accumulation_steps=2))
+    model._untracked.training_loss = None  # Its rare exact scores read the table.
+    model.optimizer.build(model.trainable_variables)
+    step = tf.function(model.train_step, autograph=False)
+    assert {op.op for op in table_sized_ops(step, (X, Y))} == {"ReadVariableOp"}
+    step((X, Y))
+    kept = [x for sums in model.optimizer._accumulation._sums for x in sums._variables]
+    assert 0 < max(len(x.numpy()) for x in kept) < V / 2
+
+
+def test_a_keras_optimiser_that_accumulates_is_refused():
+    model = make_model()
+    model.compile(keras.optimizers.Adam(gradient_accumulation_steps=2), run_eagerly=True)
+    with pytest.raises(ValueError, match="must be a RowAdam.* Adam with 2"):
+        model.train_on_batch(X, Y)
