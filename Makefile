@@ -71,6 +71,7 @@ benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/growth.py
 	$(VENV)/bin/python benchmarks/overheads.py
 	$(VENV)/bin/python benchmarks/traffic.py
+	$(VENV)/bin/python benchmarks/soft_targets.py
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)

@@ -26,12 +26,12 @@ _STEPS_PER_TURN = 10
 class Run:
     """One method's model, which starts from the same weights as every other's."""
 
-    def __init__(self, task: Task, method: Method, seed: int = 0) -> None:
+    def __init__(self, task: Task, method: Method, seed: int = 0, width: int | None = None) -> None:
         self.task, self.method, self.steps = task, method, round(task.steps * method.stretch)
         self.seed, self.step, self.seconds = seed, 0, 0.0
         self.curve: list[tuple[float, float]] = []  # Seconds of training, and perplexity.
         keras.utils.set_random_seed(seed)
-        model = Transformer(task.source_size, task.counts, options.HIDDEN_SIZE.value)
+        model = Transformer(task.source_size, task.counts, width or options.HIDDEN_SIZE.value)
         model(tuple(map(tf.constant, batching.pad(task.train[:1]))))
         if task.former_ids is not None:
             model.table.assign(tf.gather(model.table, task.former_ids))

@@ -118,6 +118,8 @@ class HeadMethods:
         teacher: Teacher | StoredTop,
         hidden: RaggedLike,
         exclude: RaggedLike | None = None,
+        *,
+        training: bool = True,
         **options: Any,
     ) -> DenseOrRagged:
         """The divergence of this layer's softmax from a teacher's.
@@ -126,13 +128,15 @@ class HeadMethods:
             teacher: A `Teacher`, such as another head's `as_teacher`, or a stored `TopK`.
             hidden: `[B, T, H]` or `[B, H]`.
             exclude: `[K]` or `[B, K]` ids that get no probability, beside the layer's own.
+            training: The mode in which a `tower` runs.
             **options: Any other keyword of `distillation_loss`. With `labels`, the layer's
                 `ignore_class` marks padding. A `temperature` divides the logits that the layer
                 gives. It is exact unless you pass `num_sampled`.
         """
         self._build_for(hidden)
         own = self._search_arguments(exclude)
-        own["student_temperature"] = own.pop("temperature")
+        own |= {"embeddings": self._embeddings(training), "student_temperature": own["temperature"]}
+        del own["temperature"]
         if options.get("labels") is not None:
             own["ignore_class"] = self._options.ignore_class
         if options.get("num_sampled") is not None and "seed" not in options:

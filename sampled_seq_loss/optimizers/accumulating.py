@@ -22,6 +22,7 @@ class _Sum:
     """That of dense gradients."""
 
     def __init__(self, shape: Shape, dtype: tf.DType, strategy: tf.distribute.Strategy) -> None:
+        self.dtype = dtype
         self._variables = [
             variable_of_each_replica(
                 lambda x=x, kind=kind: tf.zeros([size or 0 for size in x], kind), strategy, x
@@ -36,7 +37,7 @@ class _Sum:
     def _own(self) -> list[tf.Variable]:
         return [*map(local_copy, self._variables)]
 
-    def add(self, gradient: Gradient) -> None:
+    def add(self, gradient: Gradient, is_first: tf.Tensor) -> None:
         self._own[0].assign_add(gradient)
 
     def read(self) -> Gradient:
@@ -44,7 +45,7 @@ class _Sum:
 
     def clear(self) -> None:
         for variable in self._own:
-            variable.assign(tf.zeros([size or 0 for size in variable.shape], variable.dtype))
+            variable.assign(tf.zeros(variable.shape, variable.dtype))
 
 
 class _ListedSum(_Sum):
@@ -53,18 +54,22 @@ class _ListedSum(_Sum):
     def _parts(self, shape: Shape, dtype: tf.DType) -> list[tuple[Shape, tf.DType]]:
         return [([None, *shape[1:]], dtype), ([None], tf.int64)]
 
-    def add(self, gradient: Gradient) -> None:
+    def add(self, gradient: Gradient, is_first: tf.Tensor) -> None:
         values, ids = self._own
-        both = (
-            tf.concat([values, gradient.values], 0),
-            tf.concat([ids, tf.cast(gradient.indices, tf.int64)], 0),
+        count = tf.where(is_first, 0, tf.size(ids.value()))
+        both = tf.IndexedSlices(
+            tf.concat([values[:count], gradient.values], 0),
+            tf.concat([ids[:count], tf.cast(gradient.indices, tf.int64)], 0),
         )
-        merged = merge_rows(tf.IndexedSlices(*both), across_replicas=False)
+        merged = merge_rows(both, across_replicas=False)
         values.assign(merged.values)
         ids.assign(merged.indices)
 
     def read(self) -> Gradient:
         return tf.IndexedSlices(*(variable.value() for variable in self._own))
+
+    def clear(self) -> None:
+        """`add` does. Grappler would take the size of an empty value for that of all values."""
 
 
 class _MarkedSum(_Sum):
@@ -73,7 +78,7 @@ class _MarkedSum(_Sum):
     def _parts(self, shape: Shape, dtype: tf.DType) -> list[tuple[Shape, tf.DType]]:
         return [(shape, dtype), (shape[:1], dtype)]
 
-    def add(self, gradient: Gradient) -> None:
+    def add(self, gradient: Gradient, is_first: tf.Tensor) -> None:
         values, marks = self._own
         values.scatter_add(gradient)
         marks.scatter_add(
@@ -118,13 +123,14 @@ class Accumulation:
         present = [place for place, x in enumerate(gradients) if x is not None]
         sums = self._sums_for([(gradients[place], *variables[place]) for place in present])
         count, total, weight = tf.unstack(local_copy(self._tally).value(), 3)
+
+        def weighted(values: tf.Tensor) -> tf.Tensor:
+            return values * tf.cast(weight, values.dtype)
+
+        is_first = tf.equal(count, 0)
         for place, own in zip(present, sums, strict=True):
-            dtype = type_of_sums(tf.as_dtype(variables[place][1].dtype))
-            own.add(
-                *map_values(
-                    lambda x, y=dtype: tf.cast(x, y) * tf.cast(weight, y), [gradients[place]]
-                )
-            )
+            gradient = tf.cast(gradients[place], own.dtype)
+            own.add(map_values(weighted, [gradient])[0], is_first)
         local_copy(self._tally).assign([count + 1, total + weight, _START[2]])
 
         def finish(total: tf.Tensor) -> None:

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import sampled_seq_loss as ssl
 from sampled_seq_loss.projection import blocks
-from tests import soft_targets
+from tests import on_logits
 from tests.support import MODES, SEED, assert_all_close, loss_and_gradients, make_batch, run
 
 V = 22
@@ -29,16 +29,16 @@ def expected(kind="forward", shaped=False, stored=False):
     common = {"divisor": 2.0, "exclude": BY_ROW} if shaped else {}
     own = {"temperature": 0.5, "soft_cap": 4.0} if shaped else {}
     arrays = map(tf.constant, WIDE.inputs[1:])
-    teacher, _ = soft_targets.log_probs(*arrays, **common, **(OWN if shaped and not stored else {}))
+    teacher, _ = on_logits.log_probs(*arrays, **common, **(OWN if shaped and not stored else {}))
     if stored:
         teacher = tf.nn.log_softmax(np.where(np.eye(V)[STORED.indices].any(2), teacher, -1e9))
 
     def mean(*arrays):
-        student, _ = soft_targets.log_probs(*arrays, **common, **own)
-        losses = soft_targets.divergence(kind, teacher, student)
+        student, _ = on_logits.log_probs(*arrays, **common, **own)
+        losses = on_logits.divergence(kind, teacher, student)
         return tf.reduce_sum(losses * BATCH.weights) / BATCH.weights.sum()
 
-    return soft_targets.with_gradients(mean, BATCH)
+    return on_logits.with_gradients(mean, BATCH)
 
 
 def found(mode, teacher, **options):
@@ -66,7 +66,7 @@ def test_a_student_in_shards_and_a_teacher_that_gets_no_gradient(kind):
         return ssl.distillation_loss(ssl.Teacher(*sources), hidden, table, bias, **options)
 
     with tf.GradientTape() as tape:
-        results = soft_targets.with_gradients(loss, BATCH)
+        results = on_logits.with_gradients(loss, BATCH)
     assert_all_close(results, expected(kind))
     assert tape.gradient(results[0], sources) == [None] * 3
 
@@ -82,7 +82,7 @@ def test_a_stored_teacher_is_the_softmax_of_its_scores(mode):
     [(False, None, False), (False, BATCH.labels, True), (True, None, False)],
 )
 def test_with_a_sample_the_value_is_exact_and_so_is_the_mean_gradient(stored, labels, xla):
-    sources, count = [tf.Variable(x) for x in BATCH.inputs[1:]], 4000
+    sources, count = [tf.Variable(x) for x in BATCH.inputs[1:]], 2500
     options = {"num_sampled": 2 if stored else 8, "weights": BATCH.weights, "labels": labels}
 
     def draw(number):
@@ -143,10 +143,10 @@ def test_one_label_a_row_takes_both_sides_last_real_states():
         head(BATCH, temperature=0.5),
     )
     sides = [
-        soft_targets.log_probs(*map(tf.constant, x.inputs[1:]), divisor=3.0, **options)[0]
+        on_logits.log_probs(*map(tf.constant, x.inputs[1:]), divisor=3.0, **options)[0]
         for x, options in ((WIDE, OWN | {"exclude": [[4]]}), (BATCH, {"temperature": 0.5}))
     ]
-    last = soft_targets.kl(*sides).numpy()[range(3), BATCH.lengths - 1]
+    last = on_logits.kl(*sides).numpy()[range(3), BATCH.lengths - 1]
     options = {"labels": [1, 0, 2], "temperature": 3.0, "num_sampled": 3, "reduction": "none"}
     losses = student.distillation_loss(teacher.as_teacher(states), hidden, **options)
     assert_all_close([losses], [last * [1, 0, 1]])

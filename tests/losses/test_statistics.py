@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import sampled_seq_loss as ssl
 from sampled_seq_loss.projection import blocks
-from tests import reference, soft_targets
+from tests import on_logits, reference
 from tests.support import MODES, assert_all_close, loss_and_gradients, make_batch, make_draw
 
 BATCH = make_batch(vocab_size=10).replace(labels=np.array([[6, 7, 8, 3], [0] * 4, [9, 4, 5, 0]]))
@@ -20,7 +20,7 @@ def blocks_of_four(monkeypatch):
 
 
 def dense(hidden, table, bias, **options):
-    log_probs, log_z = soft_targets.log_probs(hidden, table, bias, **options)
+    log_probs, log_z = on_logits.log_probs(hidden, table, bias, **options)
     own = tf.reduce_sum(log_probs * np.eye(10)[BATCH.labels], -1)
     return tf.stack([own, -tf.reduce_sum(tf.exp(log_probs) * log_probs, -1), log_z]) * BATCH.real
 
@@ -37,7 +37,7 @@ def test_each_result_and_its_gradient_match_dense_logits(mode, used, options):
         shards = [table[:3], table[3:]] if options else table
         return total(ssl.token_statistics(labels, hidden, shards, bias, weights=weights, **options))
 
-    expected = soft_targets.with_gradients(lambda *x: total(dense(*x, **options)), BATCH)
+    expected = on_logits.with_gradients(lambda *x: total(dense(*x, **options)), BATCH)
     assert_all_close(loss_and_gradients(mode, loss, BATCH, weights=BATCH.weights), expected)
 
 

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from tests import soft_targets
+from tests import on_logits
 from tests.models.conversion.user_models import V, embedding, ids
 from tests.small_models import make_data
 from tests.support import assert_all_close, mirrored
@@ -29,7 +29,7 @@ def dense_step(weight, temperature, kind):
         sides = (tf.nn.log_softmax(tf.cast(x, tf.float64)) for x in (teacher, logits / temperature))
         losses = (
             tf.nn.sparse_softmax_cross_entropy_with_logits(Y, logits),
-            soft_targets.divergence(kind, *sides),
+            on_logits.divergence(kind, *sides),
         )
         hard, soft = (tf.reduce_sum(x * weights) / weights.sum() for x in losses)
         loss = (1 - weight) * hard + weight * temperature**2 * soft
@@ -46,8 +46,10 @@ def test_fit_takes_the_step_of_the_dense_mixture_and_leaves_the_teacher(way, wei
         student, teacher = make(3), make(8, "softmax")
         options = {"teacher_weight": weight, "teacher_temperature": 2.0, "divergence": kind}
         # So large a guided sample holds every class.
-        trainer = ssl.from_model(student, V - 1, teacher=teacher, **options)
-        trainer.compile(keras.optimizers.SGD(1.0), jit_compile=way == "xla")
+        trainer = ssl.from_model(student, V - (way == "graph"), teacher=teacher, **options)
+        trainer.compile(
+            keras.optimizers.SGD(1.0), jit_compile=way == "xla", run_eagerly=way == "mirrored"
+        )
     logs = trainer.fit(X, Y, class_weight=CLASS_WEIGHT, shuffle=False, verbose=0).history
     weights, hard, soft = dense_step(weight, 2.0, kind)
     assert_all_close(student.get_weights(), weights, 1e-5)
