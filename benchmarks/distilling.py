@@ -1,7 +1,8 @@
 """Distils a translator into one of half the width: `python benchmarks/distilling.py --pairs=...`.
 
 The students start from the same weights and take the same batches. They learn from the labels
-alone, and from an even mixture of those and the teacher, exactly and with a sample.
+alone, and from an even mixture of those and the teacher, exactly and with a sample. `--steps`
+limits their training.
 """
 
 import pathlib
@@ -112,7 +113,7 @@ def main() -> None:
     print(f"{'':34}{'steps':>7}{'perplexity':>12}{'BLEU':>8}{'seconds':>9}")
 
     method = Method(f"Teacher, H={width}", _TEACHER_SAMPLE, seq.UnigramSampler)
-    teacher = Run(dataclasses.replace(task, epochs=_TEACHER_EPOCHS), method)
+    teacher = Run(dataclasses.replace(task, epochs=_TEACHER_EPOCHS, most_steps=None), method)
     race([teacher], 1)
     show(teacher, data)
     exact = Method("Labels alone", _EVERY_CLASS, by_rows=True)

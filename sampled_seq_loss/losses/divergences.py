@@ -33,6 +33,7 @@ from sampled_seq_loss.projection.targets import Penalties, Targets
 from sampled_seq_loss.projection.teachers import PackedTeacher
 from sampled_seq_loss.sampling.drawing import Sampling
 
+_LEAST_WIDTH = 256
 # From a block's `[N, width]` logits of the student and of the teacher, to a matrix like them.
 _OfBoth = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
@@ -53,9 +54,10 @@ class _Pair(NamedTuple):
     teacher: PackedTeacher
 
     def block_size(self) -> BlockSize:
-        """The two sides' logits share the cache."""
+        """A dozen matrices of a block are alive at once, so many tokens get narrower blocks."""
         projection = self.student.projection
-        return fastest_block_size(projection.runtime, projection.table.hidden_size).halved()
+        size = fastest_block_size(projection.runtime, projection.table.hidden_size).halved()
+        return size._replace(least=min(size.least, _LEAST_WIDTH))
 
     def walks(self, span: Span) -> tuple[Walk, Callable[[Block], tf.Tensor]]:
         """The student's pass, and the function from one of its blocks to the teacher's logits."""
@@ -65,7 +67,10 @@ class _Pair(NamedTuple):
 
     def compare(self, spans: Sequence[Span], reverse: bool, guide: Guide | None) -> _Compared:
         student, collector = self.student, collector_for(self.student.projection.runtime)
-        walks = student.walk, lambda span: self.teacher.walk(span, self.block_size())
+        walks = (
+            lambda span: student.walk(span, self.block_size()),
+            lambda span: self.teacher.walk(span, self.block_size()),
+        )
         sizers = [] if guide is None else [*map(guide.sizer, walks)]
 
         def forward(span: Span) -> tuple[LogSumExp, LogSumExp, tf.Tensor, tf.Tensor | None]:

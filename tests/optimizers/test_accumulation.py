@@ -40,7 +40,7 @@ def test_accumulated_batches_give_the_step_of_one_that_holds_them_all(way):
         for one in (model, trained(row_adam, 8, run_eagerly=True))
     )
     assert_all_close(found, expected, 1e-5)
-    assert int(model.optimizer.iterations) == 2
+    assert model.optimizer.iterations.numpy() == 2
 
 
 def test_in_a_loop_it_takes_the_mean_skips_a_fault_and_keeps_its_config():
