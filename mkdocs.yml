@@ -59,6 +59,7 @@ nav:
           - guides/run-the-examples.md
       - Tune the training:
           - guides/change-logits-and-targets.md
+          - guides/use-soft-targets.md
           - guides/tune-for-speed.md
           - guides/update-only-sampled-rows.md
           - guides/compile-with-xla.md

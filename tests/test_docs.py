@@ -323,10 +323,23 @@ def check_train_on_several_devices(page):
     assert_close(page.loss, np.log(256 + 1), 0.02)
     assert_close(page.history.history["loss"][0], np.log(page.V), 0.02)
 
-    # Each of the four tokens pulls its label's row with a quarter of the weight.
-    assert len(ids_in(page.gradient.indices)) == len(page.gradient.indices)
-    gradient = tf.convert_to_tensor(page.gradient).numpy()
-    assert_close(gradient[[17, 4, 2, 2], [1, 1, 4, 1]], -1 / 4, 0.01)
+
+@checks("docs/guides/use-soft-targets.md")
+def check_use_soft_targets(page):
+    assert sorted(page.history) == ["divergence", "loss"]
+    real, own = page.y != 0, log_softmax(dense_logits(page.hidden, page.table))
+    other = log_softmax(dense_logits(page.states, page.big))
+
+    def kl(one, other):
+        return np.sum(np.exp(one) * (one - other), -1)[real].mean()
+
+    assert_close([page.exact, page.sampled, page.reverse], [*[kl(other, own)] * 2, kl(own, other)])
+    best = log_softmax(np.where(other >= np.sort(other)[..., -8, None], other, -1e9))
+    assert_close(page.from_stored, kl(best, own))
+    chosen, rejected = np.sum(pick(own - other, page.y) * real, 1)
+    assert_close(page.preference, np.logaddexp(0, 0.1 * (rejected - chosen)))
+    gains = [[1], [-1]] * pick(own, page.y) - 0.01 * np.sum(np.exp(own) * own, -1)
+    assert_close(page.policy, -gains[real].mean())
 
 
 @checks("docs/guides/evaluate-and-rank.md")

@@ -99,8 +99,10 @@ class _Pair(NamedTuple):
             )
 
         own, other, gaps, squares = zip(*on_each(spans, forward), strict=True)
-        totals = (LogSumExp.merged(parts).result() for parts in (own, other))
-        return _Compared(*totals, weighted_mean(own if reverse else other, gaps), squares)
+        own_total, other_total = (LogSumExp.merged(parts).result() for parts in (own, other))
+        return _Compared(
+            own_total, other_total, weighted_mean(own if reverse else other, gaps), squares
+        )
 
     def sums(self, spans: Sequence[Span], functions: Sequence[_OfBoth]) -> list[tf.Tensor]:
         """The `[N]` sums over all classes of each function."""

@@ -133,7 +133,8 @@ def _statistics(tokens: Tokens, projection: Projection) -> TokenStatistics:
 
     all_sums, logit_sums = zip(*on_each(spans, forward), strict=True)
     sums = Sums.merged(all_sums)
-    log_total, uses = sums.total.result(), []
+    log_total = sums.total.result()
+    uses: list[bool] = []  # Of the entropy's gradient.
     mean_logit = weighted_mean([part.total for part in all_sums], logit_sums)
 
     def backward(_: int, span: Span, *upstream: tf.Tensor) -> Gradients:

@@ -45,11 +45,11 @@ def _read(given: ClassWeight, size: int) -> npt.NDArray[np.float64]:
             raise ValueError(f"{rule} Received: the key {wrong[0]!r}.")
         ids, values, shape = list(given), np.asarray(list(given.values())), (len(given),)
     else:
-        ids, values, shape = range(size), np.asarray(given), (size,)
+        ids, values, shape = [*range(size)], np.asarray(given), (size,)
     if values.shape != shape or values.dtype.kind not in "biuf":
         raise ValueError(f"{rule} Received: {values.dtype} of shape {values.shape}.")
     weights = np.ones(size)
-    weights[np.fromiter(ids, int)] = values
+    weights[np.array(ids, int)] = values
     if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
         raise ValueError(
             f"`class_weight` must be finite, and 0 or more. Received: {weights[bad[0]]} for class "

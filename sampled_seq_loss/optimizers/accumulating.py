@@ -4,6 +4,7 @@ Each replica keeps its own, so they meet only at an update. None of it is saved:
 next update waits for a whole new set of batches.
 """
 
+import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -23,12 +24,10 @@ class _Sum:
 
     def __init__(self, shape: Shape, dtype: tf.DType, strategy: tf.distribute.Strategy) -> None:
         self.dtype = dtype
-        self._variables = [
-            variable_of_each_replica(
-                lambda x=x, kind=kind: tf.zeros([size or 0 for size in x], kind), strategy, x
-            )[0]
-            for x, kind in self._parts(shape, dtype)
-        ]
+        self._variables = []
+        for sizes, kind in self._parts(shape, dtype):
+            zeros = functools.partial(tf.zeros, [size or 0 for size in sizes], kind)
+            self._variables.append(variable_of_each_replica(zeros, strategy, sizes)[0])
 
     def _parts(self, shape: Shape, dtype: tf.DType) -> list[tuple[Shape, tf.DType]]:
         return [(shape, dtype)]
