@@ -282,6 +282,9 @@ def check_change_logits_and_targets(page):
     assert page.without_seen < exact()
     assert_close(page.with_z, exact(z_loss=1e-4), 1e-6)
     assert_close(page.smoothed, exact(label_smoothing=0.1))
+    assert_close(
+        page.weighted, reference.full(labels, hidden, table, 0.0, labels).sum() / labels.sum()
+    )
 
     first, second = log_softmax(dense_logits(hidden[:, 0], table))
     assert_close(page.tagged, -(first[[4, 90, 311]].mean() + second[12]) / 2)

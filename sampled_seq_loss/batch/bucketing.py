@@ -35,6 +35,9 @@ def batch_by_tokens(
     If no size is unknown, the longest tensor gives the length and none is padded. The number of
     batches is not known in advance, so Keras shows it only from the second epoch on.
 
+    It reads up to 1,024 examples at a time, and an error in one loses them all. So `ignore_errors`
+    belongs on `dataset`, and not on the result.
+
     Args:
         dataset: Unbatched examples, each a tensor or any nested structure of them.
         max_tokens: The most steps in a batch's tensor, as rows times length, padding included.
@@ -71,13 +74,18 @@ def batch_by_tokens(
     widest = max(specs[place].shape[1:].num_elements() for place in sequences)
     chunk = min(max(_CHUNK_NUMBERS // max(longest * widest, 1), 1), _CHUNK_EXAMPLES)
 
+    @without_autograph
+    def padded_lengths(*counts: tf.Tensor) -> tf.data.Dataset:
+        steps = tf.reduce_max(counts, 0)
+        padded = tf.gather([*lengths, 0], tf.searchsorted(tf.cast(lengths, tf.int64), steps))
+        return tf.data.Dataset.from_tensor_slices(tf.maximum(tf.cast(padded, tf.int64), steps))
+
     # A call of a function costs ten times as much as batching an example, so none is for one.
     @without_autograph
     def with_padded_lengths(*window: tf.data.Dataset) -> tf.data.Dataset:
         parts = tf.nest.flatten(window)
-        steps = tf.reduce_max([_count_steps(parts[place], chunk) for place in sequences], 0)
-        padded = tf.gather([*lengths, 0], tf.searchsorted(tf.cast(lengths, tf.int64), steps))
-        keys = tf.data.Dataset.from_tensor_slices(tf.maximum(tf.cast(padded, tf.int64), steps))
+        counts = tf.data.Dataset.zip(tuple(_count_steps(parts[x], chunk) for x in sequences))
+        keys = counts.flat_map(padded_lengths)
         if not stays_ragged:
             parts = [x.map(tf.identity) if _is_ragged(x.element_spec) else x for x in parts]
         return tf.data.Dataset.zip(keys, *parts)
@@ -116,9 +124,9 @@ def batch_by_tokens(
         return tf.nest.pack_sequence_as(structure, dense)
 
     keyed = dataset.window(chunk).flat_map(with_padded_lengths)
-    return keyed.group_by_window(lambda key, *_: key, batch, window_size_func=count_rows).map(
-        finish
-    )
+    groups = keyed.group_by_window(lambda key, *_: key, batch, window_size_func=count_rows)
+    is_endless = tf.get_static_value(dataset.cardinality()) == tf.data.INFINITE_CARDINALITY
+    return (groups.repeat() if is_endless else groups).map(finish)  # `repeat` only says so.
 
 
 def _is_ragged(value: object) -> bool:
@@ -131,16 +139,22 @@ def _as_dense(spec: tf.TypeSpec) -> tf.TypeSpec:
     return tf.TensorSpec(spec.shape, spec.dtype) if is_row else spec
 
 
-def _count_steps(sequences: tf.data.Dataset, most: int) -> tf.Tensor:
-    """The int64 lengths of all of at most `most` sequences."""
+def _count_steps(sequences: tf.data.Dataset, most: int) -> tf.data.Dataset:
+    """One element, with the int64 lengths of all of at most `most` sequences."""
+
+    @without_autograph
+    def row_lengths(rows: tf.RaggedTensor | tf.SparseTensor) -> tf.Tensor:
+        if isinstance(rows, tf.RaggedTensor):
+            return tf.cast(rows.row_lengths(), tf.int64)
+        numbers = tf.range(rows.dense_shape[0] + 1)
+        starts = tf.searchsorted(rows.indices[:, 0], numbers, out_type=tf.int64)
+        return starts[1:] - starts[:-1]
+
     if _is_ragged(sequences.element_spec):
-        return tf.cast(sequences.batch(most).get_single_element().row_lengths(), tf.int64)
+        return sequences.batch(most).map(row_lengths)
     if sequences.element_spec.shape.rank > 1:  # Listing each number would cost more than a call.
-        return sequences.map(lambda x: tf.shape(x, tf.int64)[0]).batch(most).get_single_element()
-    listed = sequences.sparse_batch(most, [None]).get_single_element()
-    rows = tf.range(listed.dense_shape[0] + 1)
-    starts = tf.searchsorted(listed.indices[:, 0], rows, out_type=tf.int64)
-    return starts[1:] - starts[:-1]
+        return sequences.map(lambda x: tf.shape(x, tf.int64)[0]).batch(most)
+    return sequences.sparse_batch(most, [None]).map(row_lengths)
 
 
 def _lengths() -> Iterator[int]:

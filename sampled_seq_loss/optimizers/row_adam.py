@@ -158,7 +158,7 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
             prefix = re.sub("[/:]", "_", _name_of(variable))
             return self.add_variable(shape, dtype=dtype, name=f"{prefix}_{name}")
 
-        with self._strategy.extended.colocate_vars_with(stored):
+        with tf.init_scope(), self._strategy.extended.colocate_vars_with(stored):
             return State(
                 momentum=None if sparse_only else add("momentum", shape, dtype),
                 momentum_stamp=None if sparse_only else add("momentum_stamp", (), "float64"),

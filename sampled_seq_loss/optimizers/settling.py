@@ -16,6 +16,7 @@ from sampled_seq_loss.base.replicas import own_copies
 from sampled_seq_loss.base.runtime import current_runtime
 from sampled_seq_loss.base.tensors import type_of_sums
 from sampled_seq_loss.optimizers.adam_rule import State, for_rows
+from sampled_seq_loss.optimizers.rounding import HALF_TYPES, round_stochastically
 from sampled_seq_loss.optimizers.updating import Whole
 
 _Debtor = tuple[tf.Variable, State, bool]  # The flag says whether the weights decay.
@@ -72,18 +73,21 @@ def _payment(rank: int, dtype: tf.DType, decays: bool) -> Callable[..., object]:
     def write(handle: tf.Tensor, values: tf.Tensor) -> None:
         tf.raw_ops.AssignVariableOp(resource=handle, value=values)
 
-    def scale(handle: tf.Tensor, shares: tf.Tensor, stored: tf.DType = of_sums) -> None:
-        values = tf.cast(read(handle, stored), of_sums) * for_rows(shares, rank, of_sums)
-        write(handle, tf.cast(values, stored))
+    def scaled(handle: tf.Tensor, shares: tf.Tensor, stored: tf.DType = of_sums) -> tf.Tensor:
+        return tf.cast(read(handle, stored), of_sums) * for_rows(shares, rank, of_sums)
 
     def pay(betas: tf.Tensor, variable: tf.Tensor, *handles: tf.Tensor) -> None:
         state = State(*handles)
         clock, stamps = read(state.clock), read(state.stamps)
         updates, log_weight = tf.unstack(clock - stamps, 2, axis=-1)
-        scale(state.momentum, betas[0] ** tf.nn.relu(clock[0] - read(state.momentum_stamp)))
-        scale(state.velocity, betas[1] ** tf.nn.relu(updates))
+        since = tf.nn.relu(clock[0] - read(state.momentum_stamp))
+        write(state.momentum, scaled(state.momentum, betas[0] ** since))
+        write(state.velocity, scaled(state.velocity, betas[1] ** tf.nn.relu(updates)))
         if decays:
-            scale(variable, tf.exp(log_weight), dtype)
+            weights = scaled(variable, tf.exp(log_weight), dtype)
+            if dtype in HALF_TYPES:
+                weights = round_stochastically(weights, dtype, [tf.cast(clock[0], tf.int64), -1])
+            write(variable, weights)
         write(state.momentum_stamp, clock[0])
         write(state.stamps, tf.broadcast_to(clock, tf.shape(stamps)))
 

@@ -129,8 +129,8 @@ class Scorer:
     ) -> tf.Tensor:
         """Those of `[N, H]` and `[C, H]`. In training, `near` has the `[N]` products of the labels.
 
-        Where results are rounded, a further column takes that off inside the float32 sums. So the
-        logits that matter keep their digits, however far from zero they all lie.
+        Where results are rounded, a further column takes that off inside the float32 sums. So a
+        shift that all of a token's products share costs them no digits.
         """
         if near is None or not self.rounds:
             return self.product(queries, keys, transpose_b=True)

@@ -56,7 +56,20 @@ def test_the_batches_are_those_of_bucketing_one_example_at_a_time(kind, monkeypa
 
 def test_the_first_batch_needs_no_pass_over_the_data():
     endless = dataset_of(rows_of([3, 9])).repeat()
-    assert next(iter(ssl.batch_by_tokens(endless, 20))).shape == (2, 10)
+    batches = ssl.batch_by_tokens(endless, 20)
+    assert next(iter(batches)).shape == (2, 10)
+    assert batches.cardinality() == tf.data.INFINITE_CARDINALITY
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_a_checkpoint_resumes_an_epoch(dense, tmp_path):
+    rows = dataset_of(rows_of([3, 9, 1, 2, 9, 4, 5]))
+    batches = ssl.batch_by_tokens(rows.map(tf.identity) if dense else rows, 10)
+    first, second = iter(batches), iter(batches)
+    next(first)
+    path = tf.train.Checkpoint(batches=first).save(tmp_path / "epoch")
+    tf.train.Checkpoint(batches=second).restore(path)
+    np.testing.assert_equal([x.numpy() for x in second], list(batches.as_numpy_iterator())[1:])
 
 
 def test_up_to_3072_steps_there_are_24_lengths():

@@ -151,6 +151,25 @@ def test_many_rows_are_updated_in_chunks(mode, monkeypatch):
     assert_all_close([table], [by_the_rule(weight_decay=0.5)], 1e-6)
 
 
+def test_state_that_a_traced_step_builds_lies_beside_its_variable():
+    with tf.device("CPU:1"):
+        weights, optimizer = tf.Variable(tf.ones([4, 2])), ssl.RowAdam(0.5)
+    tf.function(lambda: optimizer.apply([tf.ones([4, 2])], [weights]), autograph=False)()
+    assert_all_close([weights], [np.full([4, 2], 0.5)], 1e-5)
+    assert {x.value.device for x in optimizer.variables if x.shape} == {weights.device}
+
+
+def test_half_precision_pays_the_small_weight_decay_of_sparse_steps():
+    weights, optimizer = (
+        tf.Variable(tf.ones([200, 8], tf.bfloat16)),
+        ssl.RowAdam(0.01, weight_decay=0.1),
+    )
+    for _ in range(20):
+        optimizer.apply([tf.IndexedSlices(weights[:1] * 0, tf.constant([0]))], [weights])
+        optimizer.apply([weights * 0], [weights])
+    assert np.float64(weights).mean() == pytest.approx(0.999**40, abs=0.001)
+
+
 def test_sparse_updates_decay_the_first_moment_as_gradients_of_zero_would():
     def last_move(optimizer, nothing):
         weight = tf.Variable(np.ones(1))
