@@ -26,6 +26,7 @@ import keras_fit
 import ops
 import overheads
 import sampled_seq_loss as ssl
+import soft_targets
 import speed
 import step
 from contest.methods import Method
@@ -215,6 +216,13 @@ def test_the_bfloat16_contenders_give_one_loss_and_the_overheads_do_the_same_wor
     values = [float(run()[0]) for name, run in named.items() if name.endswith("all gradients")]
     assert values == pytest.approx([float(losses.dense(inputs))] * 4, rel=0.003)
     assert [epoch() for epoch in overheads.epochs(300, cached=False)] == [300, 300]
+
+
+@pytest.mark.parametrize("title", ["log-probabilities and entropy", "exact distillation"])
+def test_each_soft_target_has_the_loss_and_the_gradients_of_its_baseline(title):
+    ours, theirs = (soft_targets.make_step(x, 32, 8, 300)() for x in soft_targets.PAIRS[title])
+    for one, other in zip(*map(tf.nest.flatten, (ours, theirs)), strict=True):
+        np.testing.assert_allclose(one, other, rtol=1e-4, atol=1e-6)
 
 
 def test_the_growth_benchmark_changes_what_its_rows_say():

@@ -5,7 +5,7 @@ from typing import get_args
 
 import tensorflow as tf
 
-from sampled_seq_loss.base.checks import one_of, require_positive_int
+from sampled_seq_loss.base.checks import as_scalar, is_number, one_of, require_positive_int
 from sampled_seq_loss.base.names import LOSS_NAMES
 from sampled_seq_loss.base.tensors import sizes_of
 from sampled_seq_loss.base.tracing import without_autograph
@@ -76,7 +76,7 @@ def distillation_loss(
         divergence: `"forward"` is KL(teacher || student), `"reverse"` is KL(student || teacher),
             and `"jensen_shannon"` is the mean of both sides' KL to their mean.
         temperature: Divides both sides' finished logits. The result is not multiplied by its
-            square.
+            square. It gets no gradient, and may be a scalar tensor unless a side has a cap.
         num_sampled: With a number, the forward divergence keeps its exact value, and gets an
             unbiased, sparse gradient from that many classes, the labels and any stored ids.
         seed: For that sample, as in `sampled_softmax_loss`.
@@ -114,6 +114,8 @@ def distillation_loss(
     Reference: Hinton, Vinyals and Dean 2015, "Distilling the Knowledge in a Neural Network".
     """
     _check_options(teacher, embeddings, divergence, num_sampled)
+    if not is_number(temperature):  # Its gradient would need the teacher's.
+        temperature = tf.stop_gradient(as_scalar("temperature", temperature, tf.float64))
     layer = OutputLayer(embeddings, bias, similarity, student_temperature, soft_cap)
     padding = Padding(weights, lengths, ignore_class, max_tokens, class_weights)
     tokens, projection = _pack(labels, hidden, layer.divided(temperature), padding, exclude)
@@ -121,8 +123,9 @@ def distillation_loss(
     sampling = None if is_exact else Sampling(num_sampled, seed=seed)
 
     if isinstance(teacher, Teacher):
-        packed, tokens = read_teacher(teacher, temperature, tokens, projection)
-        certain = real_ids(tokens.labels, tokens.real_labels())[: 0 if labels is None else None]
+        packed, tokens = read_teacher(teacher, temperature, tokens, projection, read_states(hidden))
+        ids = real_ids(tokens.labels, tokens.real_labels())
+        certain = ids[:0] if labels is None else ids
         losses = divergences(divergence, tokens, projection, packed, sampling, certain)
         return reduce(losses, tokens, reduction, normalizer)
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from sampled_seq_loss.base.guards import any_fault, fail_if, nan_where
 from sampled_seq_loss.base.types import Divergence
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.losses.guiding import Guide, Sample
@@ -153,7 +154,15 @@ def divergences(
 
         return pair.student.gradients(walk, d_logits, needs, sample and sample.origin)
 
-    return with_gradients(values, queries, spans if sample is None else sample.kept, backward)
+    has_no_class = fail_if(
+        tokens.real & (tf.minimum(compared.own_total, compared.other_total) <= values.dtype.min),
+        "Each side must have a class that is not excluded. Received: none at row {row}, "
+        "step {step}.",
+        row=tokens.rows,
+        step=tokens.steps,
+    )
+    values = with_gradients(values, queries, spans if sample is None else sample.kept, backward)
+    return nan_where(values, any_fault(has_no_class))
 
 
 def _forward(found: _Compared, pair: _Pair, spans: Sequence[Span]) -> tuple[tf.Tensor, _OfBoth]:

@@ -2,15 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import keras
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import one_of, require_number
+from sampled_seq_loss.base.guards import fail_if, nan_where
 from sampled_seq_loss.base.types import Config, Divergence, Nested
 from sampled_seq_loss.layers.head import SampledSoftmax
 from sampled_seq_loss.models.batches import Batch
+from sampled_seq_loss.models.recording import Recording
 from sampled_seq_loss.projection.teachers import Teacher
 from sampled_seq_loss.sampling.sizes import default_size
 
@@ -29,22 +31,33 @@ class Teaching:
         one_of("divergence", self.divergence, get_args(Divergence))
 
 
+class Source(NamedTuple):
+    """A teacher's model."""
+
+    body: keras.Layer
+    run: Callable[[Nested], Teacher]  # From a batch's inputs.
+
+
 @dataclasses.dataclass(frozen=True)
 class Distilling:
     """To Keras this is a plain object, so the teacher is neither trained nor saved."""
 
     teaching: Teaching
-    run: Callable[[Nested], Teacher] | None  # From a batch's inputs. None in a loaded trainer.
-    tracker: keras.metrics.Mean
+    source: Source | None  # None in a trainer that was loaded or resized.
+    tracker: keras.metrics.Mean = dataclasses.field(
+        default_factory=lambda: keras.metrics.Mean(name="divergence")
+    )
 
-    def teacher_for(self, inputs: Nested) -> Teacher:
-        if self.run is None:
+    def teacher_for(self, inputs: Nested, recording: Recording) -> Teacher:
+        """`recording` is the step's, and learns of the teacher's faults too."""
+        if self.source is None:
             raise ValueError(
-                "A trainer that was saved with a teacher must get it again. Received: a training "
-                "step without it. Call `set_teacher` with that model, or with None for the labels "
-                "alone."
+                "A trainer that is loaded or resized must get its teacher again. Received: a "
+                "training step without it. Call `set_teacher` with that model, or with None for "
+                "the labels alone."
             )
-        return self.run(inputs)
+        with recording.beside(self.source.body):
+            return self.source.run(inputs)
 
     def divergence(
         self, head: SampledSoftmax, teacher: Teacher, batch: Batch, options: Config
@@ -72,5 +85,12 @@ class Distilling:
             float(self.teaching.teacher_weight),
             float(self.teaching.teacher_temperature),
         )
+        is_broken = fail_if(
+            tf.math.is_finite(of_labels) & ~tf.math.is_finite(divergence),
+            "The divergence from `teacher` must be finite. Received: {value}. The teacher has a "
+            "NaN, or one side excludes a class that the other needs.",
+            value=divergence,
+        )
+        divergence = nan_where(divergence, is_broken)
         soft = weight * temperature**2 * divergence
         return soft if weight == 1 else (1 - weight) * of_labels + soft

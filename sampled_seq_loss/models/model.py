@@ -1,10 +1,10 @@
 """A Keras model that trains with the sampled loss and evaluates with the exact one."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
@@ -295,22 +295,26 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
             )
         self._untracked.is_fitting = True
         try:
-            with self._weighing_classes(class_weight):
-                return self._keeping_table(super().fit, *args, **kwargs)
+            return self._train(super().fit, args, kwargs, class_weight)
         finally:
             self._untracked.is_fitting = False
 
-    @contextlib.contextmanager
-    def _weighing_classes(self, class_weight: ClassWeight | None) -> Iterator[None]:
-        weights, where = (
-            self._untracked.class_weights,
-            (self.head.vocab_size, self.distribute_strategy),
-        )
-        weights.set(class_weight, *where)
+    def _train(
+        self,
+        method: Callable[..., Results],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        class_weight: ClassWeight | None,
+    ) -> Results:
+        """Keras must not see `class_weight`, since it would read `[B, T]` ids as one-hot rows."""
+        named = {} if class_weight is None else {"class_weight": class_weight}
+        arguments = inspect.signature(method).bind(*args, **kwargs, **named).arguments
+        weights, strategy = self._untracked.class_weights, self.distribute_strategy
+        weights.set(arguments.pop("class_weight", None), self.head.vocab_size, strategy)
         try:
-            yield
+            return self._keeping_table(method, **arguments)
         finally:
-            weights.set(None, *where)
+            weights.is_set = False
 
     def _training_settings(self) -> tuple[object, ...]:
         """A training step must be traced again if one of these objects is replaced."""
@@ -333,8 +337,7 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
     ) -> Results:
         """Makes one update. The arguments are Keras's, with `class_weight` as in `fit`."""
         self.reset_metrics()  # Keras 3.10 would report a mean with all earlier batches.
-        with self._weighing_classes(class_weight):
-            return self._keeping_table(super().train_on_batch, *args, **kwargs)
+        return self._train(super().train_on_batch, args, kwargs, class_weight)
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Results:
         super().reset_metrics()
@@ -365,7 +368,7 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
         recording = self._recording(data, training=True)
         distilling = self._untracked.distilling
         # Outside the tape, which would keep all of its activations.
-        teacher = None if distilling is None else distilling.teacher_for(self._unpack(data)[0])
+        teacher = distilling and distilling.teacher_for(self._unpack(data)[0], recording)
         with tf.GradientTape() as tape, recording.running():
             scored = self._score(data, training=True, teacher=teacher)
             loss = self.optimizer.scale_loss(scored.share_of_all_replicas())

@@ -69,8 +69,18 @@ class Recording:
         cells = [layer.cell for layer in self._layers if isinstance(layer, keras.layers.RNN)]
         followed = self._layers if self._keeps_outputs else lookups
         followed = [layer for layer in followed if layer not in cells]
-        with deferring_guards() as self.guards, intercepting_calls(followed, record):
+        with deferring_guards() as guards, intercepting_calls(followed, record):
             yield
+        self.guards += guards
+
+    @contextlib.contextmanager
+    def beside(self, part: keras.Layer) -> Iterator[None]:
+        """Follows the calls of a further part that is not trained, for its guards alone."""
+        other = Recording([part], training=False, keeps_outputs=False)
+        with other.running():
+            yield
+        self.guards += other.guards
+        self.has_bad_ids |= other.has_bad_ids
 
     def undo_if(self, condition: tf.Tensor) -> None:
         """Restores what the forward pass itself has updated."""

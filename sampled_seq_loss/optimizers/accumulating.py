@@ -1,7 +1,6 @@
 """The weighted mean of several batches' gradients, in which sparse ones stay sparse.
 
-Each replica keeps its own, so they meet only at an update. None of it is saved: after loading, the
-next update waits for a whole new set of batches.
+Each replica keeps its own, so they meet only at an update. None of it is saved.
 """
 
 import functools
@@ -24,17 +23,17 @@ class _Sum:
 
     def __init__(self, shape: Shape, dtype: tf.DType, strategy: tf.distribute.Strategy) -> None:
         self.dtype = dtype
-        self._variables = []
+        self.variables = []
         for sizes, kind in self._parts(shape, dtype):
             zeros = functools.partial(tf.zeros, [size or 0 for size in sizes], kind)
-            self._variables.append(variable_of_each_replica(zeros, strategy, sizes)[0])
+            self.variables.append(variable_of_each_replica(zeros, strategy, sizes)[0])
 
     def _parts(self, shape: Shape, dtype: tf.DType) -> list[tuple[Shape, tf.DType]]:
         return [(shape, dtype)]
 
     @property
     def _own(self) -> list[tf.Variable]:
-        return [*map(local_copy, self._variables)]
+        return [*map(local_copy, self.variables)]
 
     def add(self, gradient: Gradient, is_first: tf.Tensor) -> None:
         self._own[0].assign_add(gradient)
@@ -68,7 +67,10 @@ class _ListedSum(_Sum):
         return tf.IndexedSlices(*(variable.value() for variable in self._own))
 
     def clear(self) -> None:
-        """`add` does. Grappler would take the size of an empty value for that of all values."""
+        """The next `add` skips the old rows instead.
+
+        If a graph assigned an empty value, Grappler would take the variable to be always empty.
+        """
 
 
 class _MarkedSum(_Sum):
@@ -103,7 +105,9 @@ class Accumulation:
                 f"`gradient_accumulation_steps` must be None. Received: {steps}."
             )
         self.steps, self._strategy = steps, strategy
-        self._tally, _ = variable_of_each_replica(lambda: tf.constant(_START, tf.float64), strategy)
+        self._tally, self._tallies = variable_of_each_replica(
+            lambda: tf.constant(_START, tf.float64), strategy
+        )
         self._kinds: list[tuple[int, type[_Sum]]] | None = None
         self._sums: list[_Sum] = []
 
@@ -111,6 +115,15 @@ class Accumulation:
         """The next batch counts this much, and not 1. All replicas must pass the same."""
         tally = local_copy(self._tally)
         tally.assign(tf.concat([tally[:2], [tf.cast(weight, tf.float64)]], 0))
+
+    def drop(self) -> None:
+        """Forgets the batches so far, on every replica."""
+        variables = [variable for own in self._sums for variable in own.variables]
+        for copies in map(self._strategy.experimental_local_results, variables):
+            for copy in copies:
+                copy.assign(tf.zeros_like(copy))
+        for tally in self._tallies:
+            tally.assign(_START)
 
     def add(
         self,

@@ -17,11 +17,11 @@ from sampled_seq_loss.base.private_apis import (
     variable_index,
     variables_of,
 )
-from sampled_seq_loss.base.replicas import local_copy
+from sampled_seq_loss.base.replicas import call_unless, local_copy
 from sampled_seq_loss.base.seeds import other_seed
 from sampled_seq_loss.base.tensors import type_of_sums
 from sampled_seq_loss.base.tracing import without_autograph
-from sampled_seq_loss.base.types import Config, Gradient, ScalarLike, Variable
+from sampled_seq_loss.base.types import Config, Gradient, ScalarLike, TensorLike, Variable
 from sampled_seq_loss.optimizers.accumulating import Accumulation
 from sampled_seq_loss.optimizers.adam_rule import Rates, State, update_rows, update_whole
 from sampled_seq_loss.optimizers.clipping import clip
@@ -62,6 +62,7 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
             `["embeddings"]`. They keep no first moment, which saves a copy of each.
         gradient_accumulation_steps: Updates once for this many calls of `apply`, with the mean of
             their gradients. In a `SequenceModel` they count by their real tokens, as in one batch.
+            `get_config` has the number, and Keras's attribute of this name stays None.
         **kwargs: Those of `keras.optimizers.Optimizer`, such as `clipnorm`, `global_clipnorm`,
             `clipvalue` and `loss_scale_factor`.
 
@@ -181,15 +182,31 @@ class RowAdam(OptimizerHooks, keras.optimizers.Optimizer):
                 grads = [_Divisible(x.values, x.indices) if is_sparse(x) else x for x in grads]
             super(RowAdam, self).apply(grads, variables)
 
+        def start_averages(_: None) -> None:
+            self._update_model_variables_moving_average(variables_of(self))
+
         def accumulate(grads: list[Gradient]) -> None:
             own = variables or variables_of(self)
             if accumulation is None or not grads or len(grads) != len(own):
                 update(grads)  # If they do not fit, Keras says so.
             else:
+                if self.use_ema:  # Or they would be zero until the first update.
+                    call_unless(self.iterations > 0, start_averages, None)
                 accumulation.add(grads, [(variable_index(self, x), x) for x in own], update)
 
         accumulation = self._accumulation
         update_if_finite(accumulate, list(grads))
+
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        """As in Keras, which would give the variables averages of zero if no step has counted."""
+        finalize = super().finalize_variable_values
+        tf.cond(self.iterations > 0, lambda: finalize(var_list), lambda: None)
+
+    def load_own_variables(self, store: Mapping[str, TensorLike]) -> None:
+        """Batches that await an update belong to the weights from before, and are dropped."""
+        super().load_own_variables(store)
+        if self._accumulation is not None:
+            self._accumulation.drop()
 
     def _check_gradients(self, gradients: list[Gradient], variables: list[Variable]) -> None:
         for gradient, variable in zip(gradients, variables, strict=True):

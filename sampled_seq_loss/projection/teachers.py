@@ -13,10 +13,10 @@ from sampled_seq_loss.base.indexing import after_zeros
 from sampled_seq_loss.base.names import ArgumentNames
 from sampled_seq_loss.base.tensors import EMPTY, drop, size_of
 from sampled_seq_loss.base.types import DenseOrRagged, RaggedLike, ScalarLike, Similarity, TableLike
-from sampled_seq_loss.batch.last_steps import last_states
-from sampled_seq_loss.batch.padding import is_ignored
-from sampled_seq_loss.batch.sequences import flatten
-from sampled_seq_loss.batch.states import read_states
+from sampled_seq_loss.batch.last_steps import last_states, last_steps
+from sampled_seq_loss.batch.padding import is_ignored, read_mask
+from sampled_seq_loss.batch.sequences import flatten, is_ragged
+from sampled_seq_loss.batch.states import States, read_states
 from sampled_seq_loss.batch.tokens import Tokens
 from sampled_seq_loss.projection.blocks import BlockSize, Walk
 from sampled_seq_loss.projection.computed import Embeddings
@@ -90,7 +90,11 @@ class PackedTeacher:
 
 
 def read_teacher(
-    teacher: Teacher, divisor: ScalarLike, tokens: Tokens, student: Projection
+    teacher: Teacher,
+    divisor: ScalarLike,
+    tokens: Tokens,
+    student: Projection,
+    students_states: States,
 ) -> tuple[PackedTeacher, Tokens]:
     """Validates it against the student, and divides its logits."""
     states = read_states(teacher.hidden, _NAMES)
@@ -107,14 +111,52 @@ def read_teacher(
             f"a table of {size}."
         )
     if tokens.source.one_step:
-        states = last_states(states, _NAMES)
+        states = _at_last_steps(states, students_states)
     hidden, tokens = _of_tokens(_NAMES.hidden, states.values, tokens)
+    if not tokens.source.one_step:
+        tokens = _check_same_steps(states, students_states, tokens)
     exclusions: list[Exclusion] = [] if student.exclusion is None else [student.exclusion]
     if teacher.exclude is not None:
         own, _, bad = read_sets("the teacher's `exclude`", teacher.exclude, tokens, size)
         exclusions, tokens = [*exclusions, own], tokens.mark_invalid(bad)
     queries = tf.stop_gradient(projection.scorer.queries(hidden))
     return PackedTeacher(queries, projection.read_once(), exclusions), tokens
+
+
+def _at_last_steps(states: States, student: States) -> States:
+    """A teacher that does not mark its padding has the student's."""
+    if states.one_step or states.mask is not None or is_ragged(states.values):
+        return last_states(states, _NAMES)
+    if student.one_step:
+        return states  # Nothing says which step is meant, so it is refused.
+    mask = student.mask
+    if is_ragged(student.values):
+        mask = tf.sequence_mask(student.values.row_lengths(), size_of(states.values, 1))
+    return last_states(States(states.values, mask), _NAMES)
+
+
+def _check_same_steps(states: States, student: States, tokens: Tokens) -> Tokens:
+    """A teacher with a prefix, or with padding elsewhere, would teach the wrong steps."""
+    lengths = flatten(states.values)[2]
+    if states.mask is not None and not is_ragged(states.values):
+        mask, bad = read_mask(states, size_of(states.values, 1), _NAMES)
+        is_real, tokens = _of_tokens(_NAMES.hidden, mask[..., None], tokens.mark_invalid(bad))
+        message = (
+            "The teacher's `hidden` must be real at each real token. Received: a mask that marks "
+            "padding at row {row}, step {step}."
+        )
+        bad = fail_if(tokens.real & ~is_real[:, 0], message, row=tokens.rows, step=tokens.steps)
+        lengths, tokens = last_steps(mask) + 1, tokens.mark_invalid(bad)
+    if is_ragged(student.values):
+        return tokens
+    message = (
+        "The teacher's `hidden` must have the student's {steps} steps, or mask any further ones. "
+        "Received: {length} in row {row}. Cut off what comes before or after."
+    )
+    steps = size_of(student.values, 1)
+    return tokens.mark_invalid(
+        tf.reduce_any(fail_if(lengths > steps, message, steps=steps, length=lengths))
+    )
 
 
 def read_stored(
@@ -155,7 +197,7 @@ def read_stored(
     with tf.control_dependencies([bad]):
         bad |= fail_where(~tf.reduce_any(used, 1, keepdims=True), rule)
 
-    scores /= tf.stop_gradient(as_scalar("temperature", divisor, scores.dtype))
+    scores /= as_scalar("temperature", divisor, scores.dtype)
     shares = tf.where(used, tf.nn.softmax(drop(scores, ~used)), 0)
     # An unused place repeats a class of its token, so that it touches no other row.
     ids = tf.where(used, ids, tf.reduce_max(tf.where(used, ids, 0), 1, keepdims=True))

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
+from sampled_seq_loss.base.private_apis import set_keras_mask
 from sampled_seq_loss.projection import blocks
 from tests import on_logits
 from tests.support import MODES, SEED, assert_all_close, loss_and_gradients, make_batch, run
@@ -152,6 +153,25 @@ def test_one_label_a_row_takes_both_sides_last_real_states():
     assert_all_close([losses], [last * [1, 0, 1]])
 
 
+def masked(values, mask):
+    set_keras_mask(values := tf.constant(values), tf.constant(mask))
+    return values
+
+
+def test_a_teacher_without_a_mask_is_read_at_the_students_last_steps():
+    def losses(hidden, **options):
+        return ssl.distillation_loss(
+            TEACHER, hidden, *BATCH.inputs[2:], reduction="none", **options
+        )
+
+    last = losses(BATCH.hidden).numpy()[range(3), BATCH.lengths - 1]
+    ragged = tf.RaggedTensor.from_tensor(BATCH.hidden, BATCH.lengths)
+    for hidden in (masked(BATCH.hidden, BATCH.real), ragged):
+        assert_all_close([losses(hidden, labels=[1, 1, 1])], [last])
+    with pytest.raises(ValueError, match="a vector for each row of the student's"):
+        losses(BATCH.hidden[:, 0])
+
+
 def changed(place, value):
     ids = STORED.indices.numpy()
     ids[place] = value
@@ -166,6 +186,9 @@ def changed(place, value):
         (ssl.Teacher(WIDE.hidden[:2], WIDE.table), {}, "student's 3 rows. Received: 2"),
         (ssl.Teacher(WIDE.hidden[:, 0], WIDE.table), {}, r"each row and step.*\(3, 5\)"),
         (ssl.Teacher(WIDE.hidden[:, :3], WIDE.table), {}, "3 steps, and a token at row 0, step 3"),
+        (ssl.Teacher(np.tile(WIDE.hidden, [1, 2, 1]), WIDE.table), {}, "student's 4 steps.*: 8"),
+        (ssl.Teacher(masked(WIDE.hidden, ~BATCH.real), WIDE.table), {}, "padding at row 0, step 0"),
+        (ssl.Teacher(*WIDE.inputs[1:], exclude=range(V)), {}, "not excluded. Received: none at"),
         (changed((2, 1, 3), 22), {}, "with V=22, or -1. Received: 22 at row 2, step 1"),
         (changed((1, 0), 4), {}, "Received: 4 twice at row 1, step 0"),
         (changed((1, 0), -1), {}, "Received: none at row 1, step 0"),

@@ -75,8 +75,27 @@ def test_nothing_of_the_tables_size_is_computed_or_kept():
     step = tf.function(model.train_step, autograph=False)
     assert {op.op for op in table_sized_ops(step, (X, Y))} == {"ReadVariableOp"}
     step((X, Y))
-    kept = [x for sums in model.optimizer._accumulation._sums for x in sums._variables]
+    kept = [x for sums in model.optimizer._accumulation._sums for x in sums.variables]
     assert 0 < max(len(x.numpy()) for x in kept) < V / 2
+
+
+def test_a_fit_that_ends_before_the_first_update_leaves_the_weights_and_a_load_drops_it(tmp_path):
+    model = make_model(sampler=fixed_draw)
+    model.compile(ssl.RowAdam(0.1, gradient_accumulation_steps=2, use_ema=True), run_eagerly=True)
+    model.optimizer.build(model.trainable_variables)
+    before, loss = weights_of(model), model.evaluate(X, Y, verbose=0)
+    model.save_weights(path := tmp_path / "start.weights.h5")
+    swap = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
+    logs = model.fit(X, Y, validation_data=(X, Y), callbacks=[swap], verbose=0).history
+    assert_all_close([*weights_of(model), *logs["val_loss"]], [*before, loss], 1e-6)
+
+    results = []
+    for _ in range(2):
+        model.load_weights(path)
+        model.fit(X[:2], Y[:2], batch_size=1, shuffle=False, verbose=0)
+        results.append(weights_of(model))
+    assert_all_close(*results, 0)
+    assert not np.allclose(results[0][0], before[0])
 
 
 def test_a_keras_optimiser_that_accumulates_is_refused():

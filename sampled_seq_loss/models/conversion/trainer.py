@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import keras
@@ -28,7 +28,6 @@ from sampled_seq_loss.optimizers.decay import (
     undecayed_positions,
     updating_optimizers,
 )
-from sampled_seq_loss.projection.teachers import Teacher
 from sampled_seq_loss.sampling.guided import GuidedSampler
 from sampled_seq_loss.sampling.request import Sampler
 
@@ -224,15 +223,12 @@ class Trainer(SequenceModel):
 
     def set_teacher(self, teacher: keras.Model | None, example: Nested = None) -> None:
         """Distils this model from now on, or none. A loaded trainer needs its teacher again."""
+        if teacher is None:
+            self._untracked.distilling = None
+            return
         with self.distribute_strategy.scope():
-            run = None if teacher is None else as_teacher(teacher, self.head.vocab_size, example)
-            self._distil(run, teacher is not None)
-
-    def _distil(self, run: Callable[[Nested], Teacher] | None, has_teacher: bool) -> None:
-        tracker = keras.metrics.Mean(name="divergence")
-        self._untracked.distilling = (
-            Distilling(self._teaching, run, tracker) if has_teacher else None
-        )
+            source = as_teacher(teacher, self, example)
+            self._untracked.distilling = Distilling(self._teaching, source)
 
     def get_config(self) -> Config:
         if self._untracked.distilling is None:
@@ -246,7 +242,7 @@ class Trainer(SequenceModel):
         )
         if "teaching" in config:
             trainer._teaching = Teaching(**config["teaching"])
-            trainer._distil(None, has_teacher=True)
+            trainer._untracked.distilling = Distilling(trainer._teaching, None)
         return trainer
 
     def to_model(self) -> keras.Model:

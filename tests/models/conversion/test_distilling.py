@@ -78,10 +78,27 @@ def test_class_weight_ends_with_its_call_and_new_weights_need_no_new_trace():
     trainer = ssl.from_model(make(3))
     trainer.compile(keras.optimizers.SGD(0.0))
     as_array = np.where(np.arange(V) == 2, 3, np.where(np.arange(V) == 17, 0.5, 1))
-    losses = [trainer.train_on_batch(X, Y, class_weight=x) for x in ({}, as_array, None)]
+    losses = [trainer.train_on_batch(X, Y, None, x) for x in ({}, as_array, None)]
     plain = trainer.evaluate(X, Y, verbose=0)
     assert_all_close(losses, [plain, dense_step(0, 1, "forward")[1], plain], 1e-5)
     assert len(trainer.train_function._functions) == 2
+
+
+def test_a_teachers_fault_is_named_and_stops_the_step():
+    student, teacher = (
+        make(3),
+        keras.Sequential([ids(), keras.layers.Embedding(9, 2), keras.layers.Dense(V)]),
+    )
+    with pytest.raises(ValueError, match="must share no variable that the student trains"):
+        ssl.from_model(student, teacher=student)
+    trainer = ssl.from_model(student, teacher=teacher)
+    trainer.compile(keras.optimizers.SGD(1.0), jit_compile=True)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"Received: (17|29)"):
+        trainer.train_on_batch(X, Y)
+    teacher.layers[-1].bias.assign(np.full(V, np.nan))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="from `teacher` must be finite"):
+        trainer.train_on_batch(X % 9, Y)
+    assert_all_close(student.get_weights(), make(3).get_weights(), 0)
 
 
 @pytest.mark.parametrize(
