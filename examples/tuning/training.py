@@ -85,9 +85,10 @@ def make_trainer(model: keras.Model, loss: str, job: Job) -> keras.Model:
         counts = np.bincount(job.train[:, 1:].ravel(), minlength=vocab_size)
         sampler = sampled_seq_loss.UnigramSampler(counts)
         trainer = sampled_seq_loss.from_model(model, job.num_sampled, sampler)
-    # A lookup makes its table's gradient sparse, which needs no momentum. That saves a copy of it.
+    # A table that gets only sparse gradients needs no momentum, which saves a copy of it.
     table = model.backbone.token_embedding.embeddings
-    sparse_only = [re.escape(table.path)] if table.trainable else []
+    is_sparse = loss != "exact" and job.num_sampled < vocab_size and table.trainable
+    sparse_only = [re.escape(table.path)] if is_sparse else []
     trainer.compile(sampled_seq_loss.RowAdam(rate, sparse_only=sparse_only))
     return trainer
 

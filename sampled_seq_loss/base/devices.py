@@ -19,11 +19,6 @@ def on_device(name: str) -> contextlib.AbstractContextManager[object]:
     return tf.device(name) if name else contextlib.nullcontext()
 
 
-def is_remote(name: str) -> bool:
-    """Whether the device belongs to a task of a cluster."""
-    return tf.DeviceSpec.from_string(name).job not in (None, "localhost")
-
-
 def loops_stay_on(name: str) -> contextlib.AbstractContextManager[object]:
     """A scope for a traced loop that must run on the named device alone, if there is a name.
 

@@ -6,18 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from sampled_seq_loss.base.devices import is_remote, loops_stay_on
-from sampled_seq_loss.base.runtime import current_runtime
-from sampled_seq_loss.base.seeds import other_seed
-from sampled_seq_loss.base.types import ScalarLike, Size, Variable
+from sampled_seq_loss.base.types import ScalarLike, Variable
 from sampled_seq_loss.optimizers.rounding import HALF_TYPES, round_stochastically
 from sampled_seq_loss.optimizers.updating import Rows, Whole
 
 # A schedule may ask for all of the weights to decay, which has no logarithm.
 _MOST_DECAY = 1 - 2**-40
-# With the exact loss, a tied table's sparse gradient has every row. Its update would take several
-# copies of the table, unless it goes this many numbers at a time.
-_CHUNK_NUMBERS = 2**22
 
 
 class State(NamedTuple):
@@ -87,39 +81,9 @@ def update_rows(
     seed: Callable[[], tf.Tensor],
 ) -> None:
     """The rule in `RowAdam`'s docstring."""
-    tick = tf.stack([1.0, rates.log_weight * float(decays)])
-    clock = tf.convert_to_tensor(state.clock.assign_add(tick))
-    size = max(_CHUNK_NUMBERS // max(variable.shape[1:].num_elements(), 1), 1)
-
-    def update(chunk: tf.IndexedSlices, number: Size = 0) -> None:
-        _update_chunk(
-            chunk, variable, state, clock, rates, decays, lambda: other_seed(seed(), 2 * number)
-        )
-
-    def update_from(start: tf.Tensor) -> list[tf.Tensor]:
-        values, ids = (x[start : start + size] for x in (gradient.values, gradient.indices))
-        update(tf.IndexedSlices(values, ids), start)
-        return [start + size]
-
-    if variable.shape[0] <= size or current_runtime().compiled:
-        update(gradient)
-        return
-    count = tf.size(gradient.indices)
-    with loops_stay_on(variable.device if is_remote(variable.device) else ""):
-        tf.while_loop(lambda x: x < count, update_from, [tf.constant(0)], parallel_iterations=1)
-
-
-def _update_chunk(
-    gradient: tf.IndexedSlices,
-    variable: tf.Variable,
-    state: State,
-    clock: tf.Tensor,
-    rates: Rates,
-    decays: bool,
-    seed: Callable[[], tf.Tensor],
-) -> None:
     part, dtype, rank = Rows(gradient, variable), state.velocity.dtype, variable.shape.rank
-    stamps = part.read(state.stamps)
+    tick = tf.stack([1.0, rates.log_weight * float(decays)])
+    clock, stamps = tf.convert_to_tensor(state.clock.assign_add(tick)), part.read(state.stamps)
     elapsed = clock - stamps
     # This is the clock. XLA would copy all stamps if the write did not depend on the read.
     part.write(state.stamps, stamps + elapsed)

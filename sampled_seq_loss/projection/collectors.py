@@ -1,18 +1,19 @@
 """Collects what a walk computes for each class, a block at a time, into one tensor."""
 
+import math
 from typing import TypeAlias
 
 import tensorflow as tf
 
 from sampled_seq_loss.base.runtime import Runtime
-from sampled_seq_loss.base.tensors import size_of
+from sampled_seq_loss.base.tensors import size_of, sizes_of
 from sampled_seq_loss.projection.blocks import Block, Walk
 
 Collected: TypeAlias = tf.Tensor | tf.TensorArray
 
 
 class Collector:
-    """Keeps the blocks in a list. Writing into a tensor would copy all of it."""
+    """Keeps the blocks in a list. Eagerly, writing into a tensor would copy all of it."""
 
     def blank(self, like: tf.Tensor, walk: Walk) -> Collected:
         """Room for a `[C, ...]` result of the same type."""
@@ -30,7 +31,7 @@ class Collector:
         return tf.ensure_shape(collected.concat(), like.shape)
 
 
-class Accumulator(Collector):
+class _Accumulator(Collector):
     """Adds the blocks to those that an earlier walk stored, if there was one."""
 
     def __init__(self, has_earlier: tf.Tensor) -> None:
@@ -63,6 +64,36 @@ class _InPlace(Collector):
         return collected
 
 
+class _Summed(Collector):
+    """A graph adds into a tensor that nothing else holds, and so needs no second copy of it."""
+
+    def __init__(self, runtime: Runtime, dtype: tf.DType | None) -> None:
+        self._runtime, self._dtype = runtime, dtype
+
+    def blank(self, like: tf.Tensor, walk: Walk) -> Collected:
+        # Grappler would keep plain zeros as a constant, which the first block would have to copy.
+        never = tf.reduce_any(walk.queries[:1] > math.inf)
+        return tf.fill(sizes_of(like), tf.cast(never, self._dtype or like.dtype))
+
+    def write(self, collected: Collected, block: Block, values: tf.Tensor) -> Collected:
+        new = tf.cast(values[block.repeats :], collected.dtype)
+        return self._runtime.add_at(collected, block.columns[block.repeats :, None], new)
+
+    def whole(self, collected: Collected, like: tf.Tensor) -> tf.Tensor:
+        return collected
+
+
 def collector_for(runtime: Runtime) -> Collector:
-    """The fastest one there."""
-    return _InPlace() if runtime.compiled else Collector()
+    """The best one there."""
+    if runtime.compiled:
+        return _InPlace()
+    return (
+        Collector()
+        if tf.executing_eagerly() or runtime.prefers_large_ops
+        else _Summed(runtime, None)
+    )
+
+
+def accumulator_for(runtime: Runtime, has_earlier: tf.Tensor, dtype: tf.DType) -> Collector:
+    """For several walks on the CPU, whose results are summed in `dtype`."""
+    return _Accumulator(has_earlier) if tf.executing_eagerly() else _Summed(runtime, dtype)

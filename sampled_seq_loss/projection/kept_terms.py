@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from sampled_seq_loss.base.tensors import size_of
 from sampled_seq_loss.projection.blocks import Block, Walk, fastest_block_size
-from sampled_seq_loss.projection.collectors import Accumulator, Collected, Collector
+from sampled_seq_loss.projection.collectors import Collected, Collector, accumulator_for
 from sampled_seq_loss.projection.inputs import Projection
 from sampled_seq_loss.projection.softmax import Gradients, Needs, Softmax, Terms
 from sampled_seq_loss.projection.spans import Span
@@ -52,14 +52,15 @@ def forward_and_backward(
             part,
             part.walk(span, block_size),
             d_losses[start:stop],
-            Accumulator(index > 0),
+            accumulator_for(projection.runtime, index > 0, d_losses.dtype),
             by_class,
         )
         pairs = zip(by_token, (losses, d_queries), strict=True)
         with tf.control_dependencies([d_queries]):  # One chunk's terms at a time.
             return index + 1, [array.write(index, x) for array, x in pairs], (d_rows, d_offsets)
 
-    collector, likes = Accumulator(tf.constant(False)), (span.rows, span.offsets)
+    collector = accumulator_for(projection.runtime, tf.constant(False), d_losses.dtype)
+    likes = span.rows, span.offsets
     by_token = [
         tf.TensorArray(d_losses.dtype, count, infer_shape=False, element_shape=[None, *rest])
         for rest in ([], [projection.table.hidden_size])

@@ -8,7 +8,7 @@ from typing import Protocol, TypeAlias
 import tensorflow as tf
 
 from sampled_seq_loss.base.checks import as_tensor, require_positive_int
-from sampled_seq_loss.base.devices import is_remote, on_device
+from sampled_seq_loss.base.devices import on_device
 from sampled_seq_loss.base.indexing import row_numbers, with_dense_gradient
 from sampled_seq_loss.base.names import ArgumentNames
 from sampled_seq_loss.base.private_apis import shards_of, unwrap_variable
@@ -246,7 +246,8 @@ def _device_of(part: object, is_whole: bool, runtime: Runtime) -> str:
     is_mirrored = isinstance(part, tf.distribute.DistributedValues)
     if runtime.compiled or is_mirrored or not isinstance(part, tf.Tensor | tf.Variable):
         return ""
-    return part.device if is_remote(part.device) or not is_whole else ""
+    is_local = tf.DeviceSpec.from_string(part.device).job in (None, "localhost")
+    return "" if is_whole and is_local else part.device
 
 
 def _read_shards(

@@ -6,7 +6,6 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from sampled_seq_loss.optimizers import adam_rule
 from tests.small_models import H, V, make_data, make_model, table_sized_ops, weights_of
 from tests.support import MODES, assert_all_close, mirrored
 
@@ -142,13 +141,6 @@ def test_a_traced_dense_step_pays_for_sparse_ones_that_came_after_its_tracing(mo
         apply(as_dense(step)) if step in (0, 3, 4) else apply(VALUES[step], np.array(ids))
     for copy in strategy.experimental_local_results(table):
         assert_all_close([copy], train(make(weight_decay=0.5), dense_steps=[0, 3, 4])[:1])
-
-
-@pytest.mark.parametrize("mode", ["eager", "graph"])
-def test_many_rows_are_updated_in_chunks(mode, monkeypatch):
-    monkeypatch.setattr(adam_rule, "_CHUNK_NUMBERS", 2 * WIDTH)
-    table, _ = train(make(weight_decay=0.5), mode)
-    assert_all_close([table], [by_the_rule(weight_decay=0.5)], 1e-6)
 
 
 def test_state_that_a_traced_step_builds_lies_beside_its_variable():
