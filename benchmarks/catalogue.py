@@ -14,11 +14,11 @@ import tensorflow as tf
 from absl import app, flags, logging
 
 import sampled_seq_loss
+from common.batches import Ids
 from measuring import on_tensorflow, peak_memory, timing
 from measuring.timing import Contender
 from recommending import sasrec
 from sampled_seq_loss import SampledSoftmax, SequenceModel
-from text_data.batching import Ids
 
 WIDTH, WINDOW, NUM_SAMPLED, K = 64, 20, 1024, 10
 ROWS, ATTRIBUTES, ATTRIBUTES_PER_ITEM = 128, 1000, 4

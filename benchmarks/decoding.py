@@ -3,6 +3,7 @@
 It takes the flags of `examples/translate.py`, and trains or resumes as that does.
 """
 
+import dataclasses
 import functools
 import pathlib
 import sys
@@ -13,19 +14,21 @@ import sacrebleu
 from absl import flags
 
 import translate
-from launching import command_line
+from common import options, program
 from measuring import on_tensorflow, timing
-from translating.translator import Translator
+from translating.pairs import Pairs
 
 _SENTENCES_PER_TURN = 64
 
 
 def main() -> None:
-    network, data = translate.resume_and_train()
-    lexicons = {"all words": None, "shortlist": translate.likely_translations(data)}
-    translators = [Translator(network, data.languages, table) for table in lexicons.values()]
-    by_length = sorted(zip(data.valid, data.valid_pairs, strict=True), key=lambda x: len(x[0][0]))
-    sources, references = zip(*(pair for _, pair in by_length), strict=True)
+    flags.FLAGS["shortlist"].present = 1
+    valid = list(translate.pairs_of(options.VALID, translate.VALID_TARGET))
+    pairs = Pairs(options.TRAIN.value, translate.TRAIN_TARGET.value)
+    limited, valid = translate.train(pairs, valid)
+    translators = [dataclasses.replace(limited, lexicon=None), limited]
+    by_length = sorted(valid, key=lambda pair: len(limited.splitter.split(pair[0].text)))
+    sources, references = zip(*by_length, strict=True)
     for translator in translators:
         translator.translate(sources[:1])
     outputs: list[list[str]] = [[], []]
@@ -37,11 +40,11 @@ def main() -> None:
     turns = -(-len(sources) // _SENTENCES_PER_TURN)
     seconds = [sum(times) / 1000 for times in timing.take_turns(steps, turns)]
     print(f"{on_tensorflow.describe_machine()}; {len(sources):,} sentences")
-    for name, texts, spent in zip(lexicons, outputs, seconds, strict=True):
+    for name, texts, spent in zip(["all words", "shortlist"], outputs, seconds, strict=True):
         bleu = sacrebleu.corpus_bleu(texts, [[x.text for x in references]], force=True).score
         print(f"{name:12}BLEU {bleu:6.2f}{spent:8.1f} s{seconds[0] / spent:7.2f}x")
 
 
 if __name__ == "__main__":
     flags.mark_flag_as_required("train")
-    command_line.run(main)
+    program.run(main)

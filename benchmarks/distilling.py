@@ -18,23 +18,23 @@ import tensorflow as tf
 from absl import flags
 
 import sampled_seq_loss as seq
+from common import batches as batching
+from common import options, program
+from common.vocabulary import BOUNDARY, PAD
+from contest.bitext import LONGEST, Bitext
 from contest.methods import Method
 from contest.run import Run, race
 from contest.task import Task
 from contest.transformer import Transformer
-from launching import command_line
 from measuring import on_tensorflow
-from text_data import batching, pairs
-from text_data.bitext import Bitext
-from text_data.splitting import Subwords
-from text_data.vocabulary import BOUNDARY, PAD
-from text_training import options
+from translating.pairs import Pairs
+from translating.splitting import Subwords
 
 PAIRS = flags.DEFINE_list("pairs", None, "TRAIN,VALID: sentence pairs, as for translate.py.")
 VOCAB_SIZE = flags.DEFINE_integer("vocab_size", 16_000, "Subwords of both languages.", 64)
 flags.register_validator(PAIRS, lambda x: x is None or len(x) == 2, "must be TRAIN,VALID")
 
-_LONGEST, _TEACHER_EPOCHS, _TEACHER_SAMPLE, _SAMPLE, _TEACHER_WEIGHT = 256, 2, 4096, 1024, 0.5
+_TEACHER_EPOCHS, _TEACHER_SAMPLE, _SAMPLE, _TEACHER_WEIGHT = 2, 4096, 1024, 0.5
 _EVERY_CLASS = 2**31 - 1
 
 
@@ -87,13 +87,10 @@ def bleu(model: Transformer, data: Bitext) -> float:
         source, _ = batching.pad([data.valid[i] for i in order[start:][: options.BATCH_SIZE.value]])
         prefix = np.full([len(source), 1], BOUNDARY, np.int32)
         while not (prefix[:, 1:] == BOUNDARY).any(1).all() and prefix.shape[1] < min(
-            2 * source.shape[1] + 4, _LONGEST
+            2 * source.shape[1] + 4, LONGEST
         ):
             prefix = extend(source, prefix).numpy()
-        outputs += [
-            data.languages.decode(row[1 : [*row, BOUNDARY].index(BOUNDARY, 1)])
-            for row in prefix.tolist()
-        ]
+        outputs += [data.splitter.join(data.target.decode(row[1:])) for row in prefix.tolist()]
     references = [data.valid_pairs[i][1].text.strip() for i in order]
     return sacrebleu.BLEU(force=True).corpus_score(outputs, [references]).score
 
@@ -104,10 +101,10 @@ def show(run: Run, data: Bitext) -> None:
 
 
 def main() -> None:
-    train, valid = (pairs.read_pairs(path) for path in PAIRS.value)
+    train, valid = (Pairs(path) for path in PAIRS.value)
     splitter = Subwords.learn((side.text for pair in train for side in pair), VOCAB_SIZE.value)
-    data, width = Bitext(train, valid, splitter, _LONGEST), options.HIDDEN_SIZE.value
-    sides = len(data.languages.source), data.languages.target.counts
+    data, width = Bitext(train, valid, splitter), options.HIDDEN_SIZE.value
+    sides = len(data.source), data.target.counts
     task = Task(data.train, data.valid, *sides, options.BATCH_SIZE.value, 1, options.STEPS.value)
     print(f"{on_tensorflow.describe_machine()}; V={len(task.counts):,}")
     print(f"{'':34}{'steps':>7}{'perplexity':>12}{'BLEU':>8}{'seconds':>9}")
@@ -135,4 +132,4 @@ if __name__ == "__main__":
     flags.mark_flag_as_required("pairs")
     flags.set_default(options.HIDDEN_SIZE, 128)
     flags.set_default(options.LEARNING_RATE, 4e-3)
-    command_line.run(main)
+    program.run(main)

@@ -13,23 +13,23 @@ import numpy as np
 from absl import flags
 
 import fine_tune
-from launching import command_line
+from common import program
+from common.batches import Ids
 from measuring import on_tensorflow, timing
 from measuring.timing import Contender
-from tuning import training
 
 _ROUNDS = 8
 
 
-def make_step(model: keras.Model, job: training.Job) -> Contender:
+def make_step(model: keras.Model, train: Ids) -> Contender:
     model.make_train_function()
-    batches = iter(job.batches().repeat())
+    batches = iter(fine_tune.as_dataset(train).repeat())
     return lambda: float(model.train_function(batches)["loss"])
 
 
 def main() -> None:
-    job, losses = fine_tune.make_job(), fine_tune.CHOSEN.value
-    steps = [make_step(training.make_trainer(training.load(job), x, job), job) for x in losses]
+    train, losses = fine_tune.read_windows(fine_tune.TRAIN.value), fine_tune.LOSSES.value
+    steps = [make_step(fine_tune.make_trainer(fine_tune.load(), x, train), train) for x in losses]
     times = np.array(timing.take_turns(steps, timing.scaled(_ROUNDS) + 1))[:, 1:] / 1000
     print(f"{on_tensorflow.describe_machine()}; medians, and times as fast as the first")
     for loss, seconds in zip(losses, times, strict=True):
@@ -38,4 +38,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     flags.mark_flag_as_required("train")
-    command_line.run(main)
+    program.run(main)

@@ -14,18 +14,17 @@ import numpy as np
 from absl import app, flags
 
 import language_model
+from common import next_token, options, program, text
+from common.program import InputError
+from common.vocabulary import Vocabulary
 from contest import methods, results
+from contest.bitext import LONGEST, Bitext
 from contest.methods import Method
 from contest.run import Run, race
 from contest.task import Task
-from launching import command_line
 from measuring import on_tensorflow, timing
-from text_data import files, pairs
-from text_data.bitext import Bitext
-from text_data.errors import InputError
-from text_data.splitting import WholeWords
-from text_data.vocabulary import Vocabulary
-from text_training import options, windows
+from translating.pairs import Pairs
+from translating.splitting import WholeWords
 
 PAIRS = flags.DEFINE_list("pairs", None, "TRAIN,VALID: sentence pairs, as for translate.py.")
 TEXT = flags.DEFINE_list("text", None, "TRAIN,VALID: text with blanks between its tokens.")
@@ -48,7 +47,6 @@ flags.register_validator(
     "must be an .svg or .png file in a folder that exists",
 )
 
-_LONGEST_SENTENCE = 256
 _PAIRS_PER_WINDOW = 4  # So that the batches of both contests have about as many tokens.
 
 
@@ -60,9 +58,9 @@ class Contest(NamedTuple):
 
 
 def translation(paths: Sequence[str]) -> Task:
-    train, valid = (pairs.read_pairs(path) for path in paths)
-    data = Bitext(train, valid, WholeWords(), _LONGEST_SENTENCE)
-    source, target = data.languages.source, data.languages.target
+    train, valid = (Pairs(path) for path in paths)
+    data = Bitext(train, valid, WholeWords())
+    source, target = data.source, data.target
     epochs = 2 if CONTEST.value == "sizes" else 1
     sizes = options.BATCH_SIZE.value, epochs, options.STEPS.value
     return Task(data.train, data.valid, len(source), target.counts, *sizes)
@@ -71,18 +69,18 @@ def translation(paths: Sequence[str]) -> Task:
 def characters_to_words(paths: Sequence[str]) -> Task:
     """Every target word of the whole file is a class, whether or not its pair trains."""
 
-    def read(source: str, target: str) -> list[tuple[files.Words, files.Words]]:
-        found = pairs.read_pairs(source, target)
-        return [([*"".join(x.text.split())], files.tokenize(y.text)) for x, y in found]
+    def read(source: str, target: str) -> list[tuple[text.Words, text.Words]]:
+        found = Pairs(source, target)
+        return [([*"".join(x.text.split())], text.tokenize(y.text)) for x, y in found]
 
-    def fitting(part: Sequence[tuple[files.Words, ...]]) -> list[tuple[files.Words, ...]]:
-        return [pair for pair in part if max(map(len, pair)) <= _LONGEST_SENTENCE]
+    def fitting(part: Sequence[tuple[text.Words, ...]]) -> list[tuple[text.Words, ...]]:
+        return [pair for pair in part if max(map(len, pair)) <= LONGEST]
 
     whole, valid = read(*paths[:2]), fitting(read(*paths[2:]))
     order = np.random.default_rng(0).permutation(len(whole))
     train = fitting([whole[i] for i in order[: round(len(whole) * SHARE.value)]])
-    source = Vocabulary([x for x, _ in train])
-    target = Vocabulary([y for _, y in train], (word for _, y in whole for word in y))
+    source = Vocabulary.of([x for x, _ in train])
+    target = Vocabulary.of([y for _, y in train], (word for _, y in whole for word in y))
     parts = [[(source.encode(x), target.encode(y)) for x, y in part] for part in (train, valid)]
     sizes = options.BATCH_SIZE.value, 1, options.STEPS.value
     return Task(parts[0], parts[1], len(source), target.counts, *sizes)
@@ -90,8 +88,8 @@ def characters_to_words(paths: Sequence[str]) -> Task:
 
 def language(paths: Sequence[str]) -> Task:
     parts = [language_model.read_text(path) for path in paths]
-    vocabulary = Vocabulary(parts[0])
-    train, valid = (windows.encode(lines, vocabulary) for lines in parts)
+    vocabulary = Vocabulary.of(parts[0])
+    train, valid = (next_token.windows(lines, vocabulary) for lines in parts)
     batch_size = max(options.BATCH_SIZE.value // _PAIRS_PER_WINDOW, 1)
     return Task(train, valid, None, vocabulary.counts, batch_size, 1, options.STEPS.value)
 
@@ -155,4 +153,4 @@ if __name__ == "__main__":
     flags.set_default(options.HIDDEN_SIZE, 128)
     flags.set_default(options.LEARNING_RATE, 4e-3)
     flags.set_default(options.TOKENIZED, True)
-    command_line.run(main)
+    program.run(main)

@@ -9,43 +9,50 @@ from collections.abc import Sequence
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 
+import keras
 import numpy as np
 from absl import flags
 
-from launching import command_line
+import sampled_seq_loss
+import translate
+from common import batches as batching
+from common import options, program
+from common.batches import Batch
+from contest.bitext import Bitext
 from measuring import on_tensorflow, timing
 from measuring.timing import Contender
-from text_data import batching, pairs
-from text_data.batching import Batch
-from text_data.bitext import Bitext
-from text_training import keras_loop, options
-from translating import choices
-from translating.transformer_loop import TransformerLoop
+from translating.pairs import Pairs
 
-_WARM_UP, _STEPS = 2, 60
+_STEPS_PER_TURN, _STEPS = 2, 60
+_WARM_UP = _STEPS_PER_TURN
 
 
-def make_step(loop: TransformerLoop, batches: Sequence[Batch]) -> Contender:
-    remaining = iter(list(keras_loop.as_dataset(batches)))
-    return lambda: float(loop.model.train_step(next(remaining))["loss"])
+def make_step(model: keras.Model, batches: Sequence[Batch]) -> Contender:
+    """A call takes the next `_STEPS_PER_TURN` steps, through the function that `fit` calls."""
+    remaining = iter(batching.as_dataset(batches))
+    return lambda: float(model.train_function(remaining)["loss"])
 
 
 def main() -> None:
-    train = pairs.read_pairs(options.TRAIN.value)
-    splitter = choices.choose_splitter("transformer", {}, train)
-    data = Bitext(train, [], splitter, choices.MAX_LENGTH.value)
+    train = Pairs(options.TRAIN.value)
+    settings = translate.choose({}, train)
+    data = Bitext(train, [], translate.splitter_of(settings))
     order = np.random.default_rng(0).permutation(len(data.train))
     rows = np.array_split(order, max(len(order) // options.BATCH_SIZE.value, 1))
     epochs = {
         "random rows": [batching.pad([data.train[i] for i in picks]) for picks in rows],
-        "batch_by_tokens": batching.batches_by_tokens(data.train, options.MAX_TOKENS.value, 0),
+        "batch_by_tokens": batching.by_tokens(data.train, options.MAX_TOKENS.value, 0),
     }
     count = min(_WARM_UP + timing.scaled(_STEPS), *map(len, epochs.values()))
-    loop = TransformerLoop(data, None)
-    steps = [make_step(loop, batches[:count]) for batches in epochs.values()]
-    seconds = np.array(timing.take_turns(steps, count))[:, _WARM_UP:].sum(1) / 1000
+    count -= count % _STEPS_PER_TURN
+    model = translate.make_model(settings, data.source, data.target)
+    optimizer = sampled_seq_loss.RowAdam(translate.WarmUp(), global_clipnorm=1.0)
+    model.compile(optimizer, steps_per_execution=_STEPS_PER_TURN, jit_compile=False)
+    model.make_train_function()
+    steps = [make_step(model, batches[:count]) for batches in epochs.values()]
+    seconds = np.array(timing.take_turns(steps, count // _STEPS_PER_TURN))[:, 1:].sum(1) / 1000
 
-    print(f"{on_tensorflow.describe_machine()}; V={len(data.languages.target):,}")
+    print(f"{on_tensorflow.describe_machine()}; V={len(data.target):,}")
     print(f"{'':18}{'real':>6}{'shapes':>8}{'tokens a step':>15}{'tokens/s':>10}")
     for (name, batches), spent in zip(epochs.items(), seconds, strict=True):
         grids = [ids for batch in batches for ids in batch]
@@ -57,4 +64,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     flags.mark_flag_as_required("train")
-    command_line.run(main)
+    program.run(main)

@@ -16,7 +16,7 @@ import tensorflow as tf
 from absl import app
 
 import sampled_seq_loss as seq
-from launching import cluster
+from common import cluster
 from measuring.sockets import bytes_of
 
 NUM_TOKENS, HIDDEN_SIZE, NUM_SAMPLED, VOCAB_SIZES = 256, 64, 1024, (50_000, 500_000)

@@ -12,18 +12,17 @@ import tensorflow as tf
 from absl import flags
 
 import sampled_seq_loss
-from launching import command_line
+from common import batches as batching
+from common import options, program
+from common.batches import Batch
+from common.program import InputError
+from common.vocabulary import PAD
+from contest.bitext import Bitext
 from measuring import on_tensorflow, timing
 from measuring.timing import Contender
-from text_data import batching, pairs
-from text_data.batching import Batch
-from text_data.bitext import Bitext
-from text_data.errors import InputError
-from text_data.splitting import WholeWords
-from text_data.vocabulary import PAD
-from text_models.recurrent import RecurrentTranslator
-from text_training import options
-from translating import choices
+from translating.gru import RecurrentTranslator
+from translating.pairs import Pairs
+from translating.splitting import WholeWords
 from workloads import losses
 from workloads.inputs import LossInputs
 
@@ -47,7 +46,9 @@ def make_step(model: RecurrentTranslator, loss: losses.Loss, batches: Sequence[B
         weights = tf.cast(labels != PAD, tf.float32)
         with tf.GradientTape() as tape:
             hidden = model((source, target[:, :-1]))
-            value = loss(LossInputs(labels, hidden, weights, model.table.value, model.bias.value))
+            value = loss(
+                LossInputs(labels, hidden, weights, model.embed.embeddings.value, model.bias.value)
+            )
         gradients = tape.gradient(value, variables)
         if loss is no_loss:
             return gradients
@@ -76,8 +77,8 @@ def report(title: str, batches: list[Batch], make_model: Callable[[], RecurrentT
 
 
 def main() -> None:
-    data = Bitext(pairs.read_pairs(options.TRAIN.value), [], WholeWords(), choices.MAX_LENGTH.value)
-    examples, source, target = data.train, data.languages.source, data.languages.target
+    data = Bitext(Pairs(options.TRAIN.value), [], WholeWords())
+    examples, source, target = data.train, data.source, data.target
     size, count = options.BATCH_SIZE.value, _WARM_UP + timing.scaled(_STEPS)
     if len(target) <= losses.NUM_SAMPLED or len(examples) < size * count:
         raise InputError(
@@ -87,15 +88,15 @@ def main() -> None:
 
     def make_model() -> RecurrentTranslator:
         keras.utils.set_random_seed(0)
-        return RecurrentTranslator(len(source), target, options.HIDDEN_SIZE.value)
+        return RecurrentTranslator(len(source), target.counts, options.HIDDEN_SIZE.value)
 
     print(f"{on_tensorflow.describe_machine()}; V={len(target):,}")
     picks = np.random.default_rng(0).permutation(len(examples))[: size * count].reshape(count, -1)
     report("Random batches", [batching.pad([examples[i] for i in x]) for x in picks], make_model)
-    similar = list(batching.batches(examples, size, 0))[:count]
+    similar = batching.by_rows(examples, size)[:count]
     report("Batches of similar lengths", similar, make_model)
 
 
 if __name__ == "__main__":
     flags.mark_flag_as_required("train")
-    command_line.run(main)
+    program.run(main)

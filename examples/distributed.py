@@ -6,15 +6,15 @@ It starts the processes that it needs on this machine. With TF_CONFIG set, it is
 """
 
 import logging
-import sys
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from absl import app, flags
+from absl import flags
 
-import sampled_seq_loss
-from launching import cluster
+import sampled_seq_loss as seq
+from common import cluster, program
 
 STRATEGY = flags.DEFINE_enum(
     "strategy", "mirrored", ["mirrored", "multi_worker", "parameter_server"], "Where to train."
@@ -48,9 +48,9 @@ def train_with_fit(strategy: tf.distribute.Strategy) -> tuple[float, float]:
     with strategy.scope():
         embed = keras.layers.Embedding(VOCAB_SIZE.value, HIDDEN_SIZE, "random_normal")
         body = keras.Sequential([keras.Input([None], dtype="int32"), embed])
-        head = sampled_seq_loss.SampledSoftmax(VOCAB_SIZE.value, NUM_SAMPLED, ignore_class=PAD)
-        model = sampled_seq_loss.SequenceModel(body, head)
-        model.compile(sampled_seq_loss.RowAdam(RATE), metrics=[sampled_seq_loss.Perplexity()])
+        head = seq.SampledSoftmax(VOCAB_SIZE.value, NUM_SAMPLED, ignore_class=PAD)
+        model = seq.SequenceModel(body, head)
+        model.compile(seq.RowAdam(RATE), metrics=[seq.Perplexity()])
 
     # Every worker makes the same batches, and keeps its own part of each.
     options = tf.data.Options()
@@ -82,28 +82,25 @@ class ShardedModel:
         variables = [self.inputs, self.table, self.bias]
         self.shards = tf.nest.flatten(variables, expand_composites=servers > 1)
         # The low ids are the popular ones. The default sampler would fetch many more rows.
-        self.sampler = sampled_seq_loss.LogUniformSampler()
-        self.optimizer = sampled_seq_loss.RowAdam(RATE)
+        self.sample: dict[str, Any] = {
+            "num_sampled": NUM_SAMPLED,
+            "sampler": seq.LogUniformSampler(),
+        }
+        self.optimizer = seq.RowAdam(RATE)
         self.optimizer.build(self.shards)
 
     def train_step(self, ids: tf.Tensor, labels: tf.Tensor) -> None:
         with tf.GradientTape() as tape:
             hidden = tf.nn.embedding_lookup(self.inputs, ids)
-            loss = sampled_seq_loss.sampled_softmax_loss(
-                labels,
-                hidden,
-                self.table,
-                self.bias,
-                num_sampled=NUM_SAMPLED,
-                sampler=self.sampler,
-                ignore_class=PAD,
+            loss = seq.sampled_softmax_loss(
+                labels, hidden, self.table, self.bias, ignore_class=PAD, **self.sample
             )
         self.optimizer.apply(tape.gradient(loss, self.shards), self.shards)
 
     def perplexity(self, ids: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         """Each server scores its own block."""
         hidden, table, bias = tf.nn.embedding_lookup(self.inputs, ids), self.table, self.bias
-        loss = sampled_seq_loss.full_softmax_loss(labels, hidden, table, bias, ignore_class=PAD)
+        loss = seq.full_softmax_loss(labels, hidden, table, bias, ignore_class=PAD)
         return tf.exp(loss)
 
 
@@ -144,9 +141,7 @@ def local_devices() -> list[str]:
     return [device.name for device in devices[: WORKERS.value]]
 
 
-def main(arguments: list[str]) -> None:
-    if arguments[1:]:
-        raise app.UsageError(f"Unexpected argument {arguments[1]!r}. Use --strategy.")
+def main() -> None:
     tf.get_logger().setLevel(logging.WARNING)
     if STRATEGY.value == "mirrored":
         before, after = train_with_fit(tf.distribute.MirroredStrategy(local_devices()))
@@ -168,7 +163,4 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        app.run(main)
-    except KeyboardInterrupt:
-        sys.exit("Interrupted.")
+    program.run(main)

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from launching import cluster
+from common import cluster
 from measuring.sockets import bytes_of
 from sampled_seq_loss.base.merging import merge_on_first_replica
 from tests.base import test_replicas as replicas

@@ -34,7 +34,7 @@ from contest.run import Run, race
 from contest.task import Task
 from gpu_suite import cases, programs, reference
 from measuring import gpu_kernels, timing
-from text_data import lexicon
+from translating import lexicon
 from workloads import losses, sized, traced, uneven
 from workloads.inputs import make_inputs
 

@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from common.checkpoints import Checkpoint
 from tests.released import FOLDER, RELEASES, models, name_of, odd_models, programs
 from tests.released.models import X, Y, contents
 from tests.support import assert_all_close
@@ -150,6 +152,18 @@ def test_an_example_uses_the_model_that_a_release_trained(path, tmp_path):
     assert programs.use(path.name, tmp_path, path / "model") == expected
 
 
+@each("trained/translate")
+def test_a_released_transformer_trains_on_with_its_subwords(path, tmp_path):
+    folder = shutil.copytree(path / "model", tmp_path / "run")
+    outputs = [
+        programs.train_for_use("translate", tmp_path, folder, f"--epochs={x}") for x in (40, 41)
+    ]
+    assert all("Resumed from" in output for output in outputs)
+    before, after = map(programs.perplexity_in, outputs)
+    assert after != before and after == pytest.approx(before, rel=0.1)
+    assert Checkpoint(folder).saved["vocabulary"] == Checkpoint(path / "model").saved["vocabulary"]
+
+
 @each("examples/translate")
 def test_a_released_translation_model_keeps_its_batches_and_translates_alone(path, tmp_path):
     name, text = programs.TEXTS["translate"]
@@ -157,7 +171,7 @@ def test_a_released_translation_model_keeps_its_batches_and_translates_alone(pat
     resumed = programs.run(
         "translate",
         f"--train={name}",
-        f"--checkpoint_dir={path}",
+        f"--checkpoint_dir={shutil.copytree(path, tmp_path / 'run')}",
         "--steps=0",
         "--hidden_size=4",
         folder=tmp_path,
@@ -175,12 +189,10 @@ def test_a_released_translation_model_keeps_its_batches_and_translates_alone(pat
 def test_an_example_resumes_from_its_released_checkpoint(path, tmp_path):
     """The checkpoint holds the vocabularies too, and the program refuses it if they differ."""
     steps = programs.RESUMED_STEP
-    resumed, output = programs.train(path.name, tmp_path, steps, path / "checkpoint.npz")
+    resumed, output = programs.train(path.name, tmp_path, steps, *path.glob("checkpoint.*"))
     assert f"Resumed from runs/{path.name}-sampled at step {programs.SAVED_STEP}" in output
     perplexity = json.loads((path / "figures.json").read_text())["perplexity"]
     assert programs.perplexity_in(output) == pytest.approx(perplexity, abs=0.011)
-    with np.load(resumed) as actual, np.load(path / "resumed.npz") as expected:
-        names = [name for name in expected if name != "settings"]
-        assert_all_close([actual[x] for x in names], [expected[x] for x in names], 1e-4)
-        old, new = (json.loads(file["settings"].item()) for file in (expected, actual))
-        assert new["vocabulary"] == old["vocabulary"]
+    files = resumed / "checkpoint.weights.h5", path / "resumed.npz"
+    assert_all_close(*map(programs.arrays_in, files), 1e-4)
+    assert Checkpoint(resumed).saved["vocabulary"] == Checkpoint(path).saved["vocabulary"]

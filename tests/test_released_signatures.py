@@ -19,8 +19,10 @@ NEW_DEFAULTS = {
 }
 NEW_FLAG_DEFAULTS = {
     program: {"--num_sampled has another default"}
-    for program in ("language_model", "playlist", "translate")
+    for program in ("language_model", "playlist", "recommend", "translate")
 }
+NEW_FLAG_DEFAULTS["recommend"].add("--sampler has another default")
+NEW_FLAG_DEFAULTS["translate"].add("--max_length has another default")
 
 
 @pytest.mark.parametrize("version", INTERFACES)
@@ -44,7 +46,8 @@ def test_released_programs_keep_their_flags(program):
     for version, interface in INTERFACES.items():
         released = interface["flags"].get(program, {})
         breaks = signatures.flag_breaks(released, present)
-        assert set(breaks) == NEW_FLAG_DEFAULTS.get(program, set()), version
+        changed = NEW_FLAG_DEFAULTS.get(program, set()) if released and version < "0.3" else set()
+        assert set(breaks) == changed, version
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,17 @@ import time
 from collections.abc import Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import sampled_seq_loss
+from common import batches as batching
+from common import options, program
+from common.vocabulary import PAD, UNKNOWN
 from contest.methods import Method
 from contest.task import Task
 from contest.transformer import Transformer
-from text_data import batching, lexicon
-from text_data.vocabulary import PAD
-from text_training import options, progress, scoring
+from translating import lexicon
 from workloads import losses
 from workloads.inputs import LossInputs
 
@@ -58,8 +60,9 @@ class Run:
         self.step, self.seconds = step, self.seconds + time.perf_counter() - start
 
     def validate(self) -> None:
-        batches = batching.batches(self.task.valid, self.task.batch_size, 0)
-        perplexity = scoring.perplexity([self._score(batch) for batch in batches])
+        batches = batching.by_rows(self.task.valid, self.task.batch_size, 0)
+        total, count = np.array([self._score(batch) for batch in batches], np.float64).sum(0)
+        perplexity = math.exp(total / count)
         self.curve.append((self.setup_seconds + self.seconds, perplexity))
 
     def sampling_report(self) -> str:
@@ -121,9 +124,14 @@ class Run:
             likely=likely,
         )
 
-    def _score_batch(self, batch: tuple[tf.Tensor, ...]) -> scoring.Score:
+    def _score_batch(self, batch: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, tf.Tensor]:
+        """The summed loss of the known words, and their number."""
         labels, hidden = self._forward(batch)
-        return scoring.score_known_words(labels, hidden, self.model.table, self.model.bias)
+        known = (labels != PAD) & (labels != UNKNOWN)
+        total = sampled_seq_loss.full_softmax_loss(
+            labels, hidden, self.model.table, self.model.bias, weights=known, reduction="sum"
+        )
+        return total, tf.math.count_nonzero(known)
 
 
 def _schedule(steps: int) -> keras.optimizers.schedules.LearningRateSchedule:
@@ -140,7 +148,7 @@ def _schedule(steps: int) -> keras.optimizers.schedules.LearningRateSchedule:
 def race(runs: Sequence[Run], points: int) -> None:
     """Trains the runs in turns, and validates each `points` times at even distances."""
     turns = math.ceil(runs[0].task.steps / _STEPS_PER_TURN / points)
-    with progress.progress_bar("Turns", total=points * turns) as bar:
+    with program.progress_bar("Turns", total=points * turns) as bar:
         for turn in range(1, points * turns + 1):
             for run in runs:
                 run.train_to(run.steps * turn // (points * turns))

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 import sampled_seq_loss
-from text_data import batching
-from text_data.batching import Batch, Example, Ids
-from text_data.vocabulary import PAD, UNKNOWN
+from common import batches as batching
+from common.batches import Batch, Example, Ids
+from common.vocabulary import PAD, UNKNOWN
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,5 +59,5 @@ class Task:
                 targets = [example[-1] for example in examples]
                 parts = sampled_seq_loss.partition_corpus(targets, max_classes)
             for rows, classes in parts:
-                for batch in batching.batches(examples[rows], self.batch_size, epoch_seed):
+                for batch in batching.by_rows(examples[rows], self.batch_size, epoch_seed):
                     yield batch, classes

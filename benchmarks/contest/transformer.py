@@ -5,8 +5,8 @@ import numpy as np
 import tensorflow as tf
 
 import sampled_seq_loss
-from text_data.vocabulary import PAD
-from text_models.embedding import tied_embedding
+from common.vocabulary import PAD
+from translating.transformer import embedding
 
 _HEADS, _LONGEST = 4, 512
 
@@ -44,7 +44,7 @@ class _Stack(keras.layers.Layer):
 
     def __init__(self, vocab_size: int, width: int, has_memory: bool = False) -> None:
         super().__init__()
-        self.width, self.embed = width, tied_embedding(vocab_size, width)
+        self.width, self.embed = width, embedding(vocab_size, width)
         angles = np.arange(_LONGEST)[:, None] / 1000 ** np.linspace(0, 1, width // 2)
         self.positions = tf.constant(np.hstack([np.sin(angles), np.cos(angles)]), tf.float32)
         self.attend = _Attention(width)

@@ -6,14 +6,15 @@ import functools
 import json
 from collections.abc import Iterable, Mapping
 
+import keras
 import numpy as np
 import pandas as pd
 
-from recommending import event_tables, tables
-from text_data import files
-from text_data.batching import Ids
-from text_data.errors import InputError
-from text_data.files import Words
+from common import text
+from common.batches import Ids
+from common.program import InputError
+from common.text import Words
+from recommending import events, tables
 
 _MOST_ATTRIBUTES = 32  # Of one item. It keeps those that the most items have.
 
@@ -50,57 +51,37 @@ class Catalogue:
         counts = collections.Counter(x for values in attributes.values() for x in set(values))
         shared = sorted((x for x in counts if counts[x] > 1), key=lambda x: (-counts[x], x))
         numbers = {attribute: number for number, attribute in enumerate(shared, 1)}
-        rows = [
-            sorted({numbers[x] for x in attributes.get(name, []) if x in numbers})[
-                :_MOST_ATTRIBUTES
-            ]
-            for name in self.names
-        ]
-        table = np.zeros([len(self), max(map(len, rows))], np.int32)
-        for item, row in enumerate(rows, 1):
-            table[item, : len(row)] = row
-        return table
+        rows = ({numbers[x] for x in attributes.get(y, []) if x in numbers} for y in self.names)
+        kept = [[], *(sorted(row)[:_MOST_ATTRIBUTES] for row in rows)]
+        return keras.utils.pad_sequences(kept, padding="post")
 
 
-def read_attributes(path: str, item_column: str | None) -> dict[str, Words]:
+def read_attributes(path: str, layout: tables.Layout) -> dict[str, Words]:
     """From a JSON object of lists, or from a table whose cells may hold several between `|`."""
     if path.lower().removesuffix(".gz").endswith(".json"):
-        return _read_json(path)
-    table = tables.read_parquet(path) if tables.is_parquet(path) else _read_csv(path, item_column)
-    if (place := _item_place(list(table.columns), item_column)) is None:
-        raise InputError(f"{path} has no column of items among {list(table.columns)}.")
-    items, found = tables.as_text(table.iloc[:, place]), collections.defaultdict[str, Words](list)
-    for column in set(range(table.shape[1])) - {place}:
+        try:
+            with text.open_text(path) as file:
+                found = json.load(file)
+        except (ValueError, EOFError) as error:
+            raise InputError(f"{path} is not JSON: {error}.") from None
+        if not isinstance(found, dict) or not all(isinstance(x, list) for x in found.values()):
+            raise InputError(f'{path} must give each item a list, as in {{"17": ["red", "new"]}}.')
+        return {
+            x: [*map(str, y)] for x, y in zip(tables.as_text([*found]), found.values(), strict=True)
+        }
+
+    def places(names: Words) -> list[int]:
+        return events.matches(names, "item", layout.item_column) or events.matches(
+            names, "item", None
+        )
+
+    table = tables.read(path, lambda cells: any(cells[1:]) and bool(places(cells)), layout.quoted)
+    if table is None or len(named := places([*table])) != 1:
+        raise InputError(f"{path} must have a header with one column of items. See --item_column.")
+    table, found = tables.without_headers(table), collections.defaultdict[str, Words](list)
+    items = tables.as_ids(path, table.iloc[:, named[0]])
+    for column in set(range(table.shape[1])) - set(named):
         cells = tables.as_text(table.iloc[:, column].explode())
         for item, cell in zip(items[cells.index], cells, strict=True):
             found[item] += [f"{column}:{x.strip()}" for x in cell.split("|") if x.strip()]
     return {item: values for item, values in found.items() if item}
-
-
-def _item_place(names: list[str], given: str | None) -> int | None:
-    places = (event_tables.find_column(names, "item", name) for name in (given, None))
-    return next((place for place in places if place is not None), None)
-
-
-def _read_csv(path: str, item_column: str | None) -> pd.DataFrame:
-    header = tables.find_header(
-        path, lambda fields: any(fields[1:]) and _item_place(fields, item_column) is not None
-    )
-    if header is None:
-        raise InputError(
-            f"{path} must have a header with a column of items, as --item_column names."
-        )
-    table = tables.read_csv(path, header)
-    return table.iloc[1:].set_axis(table.iloc[0].tolist(), axis=1)
-
-
-def _read_json(path: str) -> dict[str, Words]:
-    try:
-        with files.reading(path) as file:
-            found = json.load(file)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path} is not JSON: {error}.") from None
-    if not isinstance(found, dict) or not all(isinstance(x, list) for x in found.values()):
-        raise InputError(f'{path} must give each item a list, as in {{"17": ["red", "small"]}}.')
-    items = tables.as_text(pd.Series(list(found), dtype="string"))
-    return {item: [*map(str, values)] for item, values in zip(items, found.values(), strict=True)}

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from text_data.batching import Ids
-from text_data.vocabulary import PAD
+from common.batches import Ids
+from common.vocabulary import PAD
 
 _HIDDEN_SCORE = -1e9
 _ATTRIBUTES_WEIGHT = 2.0  # All of an item's attributes together, beside its own vector.

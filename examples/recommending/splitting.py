@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from common.batches import Ids
+from common.program import InputError
+from common.vocabulary import PAD
 from recommending.catalogue import Catalogue
-from text_data.batching import Ids
-from text_data.errors import InputError
-from text_data.vocabulary import PAD
 
 TRAIN, VALID, TEST = range(3)
 _IF_EVENTS = " If each line is an event, see --user_column, --item_column and --time_column."
 
 
-def by_last_items(events: pd.DataFrame) -> Ids:
+def by_last(events: pd.DataFrame) -> Ids:
     """Each event's part. A user's last is for the test, and the one before for validation."""
     by_user = events.groupby("user", sort=False)
     parts = np.maximum(TEST - by_user.cumcount(ascending=False).to_numpy(), TRAIN)

@@ -3,99 +3,101 @@
 import csv
 import itertools
 import re
-import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
 import pandas as pd
+import pyarrow
 
-from text_data import files
-from text_data.errors import InputError
+from common import text
+from common.program import InputError
+from common.text import Words
 
 _SEPARATORS = ("\t", "::", ",", ";", "|", " ")
 _LINES_ABOVE_HEADER = 20
 
 
-class Header(NamedTuple):
-    """The first line of a table."""
+class Layout(NamedTuple):
+    """The flags that say how to read a file. With None, only one reading may fit."""
 
-    line: int
-    separator: str
-    fields: list[str]
-
-
-def is_parquet(path: str) -> bool:
-    return path.lower().endswith((".parquet", ".pq"))
-
-
-def plain(name: str) -> str:
-    """A column's name without its case, blanks and underscores."""
-    return re.sub(r"[\W_]", "", name.casefold()) or name
+    user_column: str | None = None
+    item_column: str | None = None
+    time_column: str | None = None
+    time_format: str | None = None
+    quoted: bool | None = None
+    separators: str | None = None
+    user_first: bool | None = None
+    skip_lines: int | None = None
 
 
-def first_lines(path: str) -> list[tuple[int, str]]:
-    return list(itertools.islice(files.read_lines(path), _LINES_ABOVE_HEADER))
-
-
-def find_header(path: str, fits: Callable[[list[str]], bool]) -> Header | None:
-    """The first line near the top that some separator cuts into fields that fit."""
-    for (number, line), separator in itertools.product(first_lines(path), _SEPARATORS):
-        if separator in line and len(line) <= csv.field_size_limit():
-            if len(separator) > 1:
-                fields = line.split(separator)
-            else:
-                fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            if fits(fields := [field.strip() for field in fields]):
-                return Header(number, separator, fields)
+def read(path: str, starts: Callable[[Words], bool], quoted: bool | None) -> pd.DataFrame | None:
+    """The rows from the first line that `starts`, which also names the columns; else None."""
+    if path.lower().endswith((".parquet", ".pq")):
+        try:
+            table = pd.read_parquet(path, dtype_backend="numpy_nullable")
+        except (OSError, ValueError, KeyError, TypeError, pyarrow.ArrowException) as error:
+            raise InputError(f"Cannot read {path} as Parquet: {error}") from None
+        table = table.reset_index(drop=not any(table.index.names))
+        return table.set_axis(table.index + 1).rename_axis("row").rename(columns=str)
+    top = itertools.islice(text.read_lines(path), _LINES_ABOVE_HEADER if path != "-" else 0)
+    for (number, line), separator in itertools.product(top, _SEPARATORS):
+        cells = line.split(None if separator == " " else separator)
+        if len(cells) > 1 and starts([cell.strip(' "') for cell in cells]):
+            return _read_csv(path, number, separator, quoted)
     return None
 
 
-def read_csv(path: str, header: Header) -> pd.DataFrame:
-    """The rows from the header's own line on, without the empty ones. Columns are numbered."""
+def _read_csv(path: str, first: int, separator: str, quoted: bool | None) -> pd.DataFrame:
+    # A quote that opens a cell and does not close it would swallow the lines up to the next.
+    cut = re.escape(separator)
+    cell = rf' *(?:"(?:[^"]|"")*" *|(?![" ])(?:(?!{cut}).)*)'
+    whole = re.compile(rf"(?:(?=({cell}(?:{cut}|$)))\1)*")  # The lookahead stops backtracking.
+    for number, line in text.read_lines(path):
+        if quoted is None and number >= first and '"' in line and not whole.fullmatch(line):
+            raise InputError(
+                f"{path}, line {number}: a quote opens a cell and does not close it. Pass "
+                "--noquoted if quotes are text, or --quoted if a cell spans several lines."
+            )
+    options = {"sep": separator, "header": None, "skiprows": first - 1, "dtype": str}
+    options |= {"na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
+    options["quoting"] = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
     try:
-        table = pd.read_csv(
-            path,
-            sep=header.separator,
-            header=None,
-            skiprows=header.line - 1,
-            dtype=str,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            encoding="utf-8-sig",
-            engine="python" if len(header.separator) > 1 else "c",
-        )
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
-    except (OSError, EOFError, ValueError) as error:
+        with text.open_text(path) as file:
+            table = pd.read_csv(file, engine="python" if separator == "::" else "c", **options)
+    except ValueError as error:
         raise InputError(f"Cannot read {path} as a table: {str(error).strip()}") from None
-    table = table.apply(as_text).set_axis(table.index + header.line).rename_axis("line")
-    return table[(table != "").any(axis=1)]
+    table = table.apply(as_text).set_axis(table.index + first).rename_axis("line")
+    return table[(table != "").any(axis=1)].set_axis(table.iloc[0].tolist(), axis=1)
 
 
-def read_parquet(path: str) -> pd.DataFrame:
-    try:
-        table = pd.read_parquet(path, dtype_backend="numpy_nullable")
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path} as Parquet: {error}") from None
-    table = table.reset_index(drop=not any(table.index.names))
-    return table.set_axis(table.index + 1).rename_axis("row").rename(columns=str)
+def without_headers(table: pd.DataFrame) -> pd.DataFrame:
+    """Files that were joined repeat theirs."""
+    is_text = table.index.name == "line"
+    return table[(table != table.columns.tolist()).any(axis=1)] if is_text else table
 
 
-def as_text(values: pd.Series) -> pd.Series:
-    """Each value as `files.tokenize` would have it, and "" for none. 7.0 is the id 7."""
-    text = values.astype("string").fillna("")
-    if pd.api.types.is_float_dtype(values):
-        text = text.str.removesuffix(".0")
-    return text.str.strip().str.normalize("NFC")
+def as_text(values: pd.Series | Words) -> pd.Series:
+    """Each value as `tokenize` would have it, and "" for none. The number 7.0 is the id 7."""
+    found = pd.Series(values).astype("string").fillna("").str.strip().str.normalize("NFC")
+    return found.str.removesuffix(".0") if pd.api.types.is_float_dtype(values) else found
 
 
-def place_of(path: str, values: pd.Series, faulty: pd.Series) -> tuple[str, object]:
-    """Where the first faulty value is, in words, and that value."""
-    label = faulty.idxmax()
-    return f"{path}, {values.index.name} {label}", values[label]
+def as_ids(path: str, values: pd.Series) -> pd.Series:
+    """Text, unless a spreadsheet has taken the ids for numbers and rewritten them."""
+    distinct = (ids := as_text(values)).drop_duplicates()
+    refuse_rounded(path, distinct)
+    twice = distinct.str.fullmatch(r"\d+\.0") & distinct.str[:-2].isin(distinct)
+    refuse(path, distinct, twice, "{!r} also comes without its '.0'. Write each id in one way.")
+    return ids
 
 
-def note(message: str) -> None:
-    """Says how a file was understood, apart from the program's results."""
-    print(message, file=sys.stderr)
+def refuse_rounded(path: str, values: pd.Series) -> None:
+    rounded = values.str.fullmatch(r"\d([.,]\d{1,5})?E\+\d+|\d(\.\d+)?e\+\d\d")
+    refuse(path, values, rounded, "{!r} is rounded. Save that column as text, with all its digits.")
+
+
+def refuse(path: str, values: pd.Series, faulty: pd.Series, message: str) -> None:
+    """Names the place of the first faulty value, which also fills the message's braces."""
+    if faulty.any():
+        place, value = next(values[faulty].items())
+        raise InputError(f"{path}, {values.index.name} {place}: {message.format(value)}")

@@ -1,38 +1,32 @@
 """A column of times, as values that sort in their order."""
 
+import re
 import warnings
 
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from recommending.tables import as_text, place_of
-from text_data.errors import InputError
+from common.program import InputError
+from recommending.tables import as_text, refuse, refuse_rounded
 
-# How a spreadsheet shows a long number, such as 1.7E+09, having dropped most of its digits.
-_ROUNDED = r"\d([.,]\d{1,5})?E\+\d+"
 _TIME_OF_DAY = r"\d{1,6}|\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[AaPp][Mm])?"
+_ENDS_BY_DIGITS = {6: "%y", 8: "%Y", 12: "%Y%H%M", 14: "%Y%H%M%S"}
 _ADVICE = "Say how the dates are written, as in --time_format='%d/%m/%Y %H:%M'."
 
 
-def read_times(path: str, values: pd.Series, given_format: str | None) -> pd.Series:
-    """Numbers or dates. Dates that could be read in two orders are refused."""
-    if pd.api.types.is_numeric_dtype(values) or pd.api.types.is_datetime64_any_dtype(values):
+def read(path: str, values: pd.Series, given_format: str | None) -> pd.Series:
+    """Numbers or dates. If two readings fit and give different orders, it takes neither."""
+    if pd.api.types.is_datetime64_any_dtype(values):
         return values
     text = as_text(values)
-    if given_format is not None:
-        return _require_all(path, text, _as_dates(text, given_format))
-    if (rounded := text.str.fullmatch(_ROUNDED)).any():
-        place, value = place_of(path, text, rounded)
-        raise InputError(f"{place}: the time {value} is rounded. Save it with all its digits.")
-    if pd.to_numeric(text.iloc[:1], errors="coerce").notna().all():
-        return _require_all(path, text, pd.to_numeric(text, errors="coerce"))
-
-    readings = [_as_dates(text, pattern) for pattern in _possible_formats(text.iloc[0])]
-    whole = [dates for dates in readings if dates.notna().all()]
-    if len(whole) > 1 and (differs := whole[0].rank() != whole[1].rank()).any():
-        place, value = place_of(path, text, differs)
-        raise InputError(f"{place}: {value!r} may start with the day or the month. {_ADVICE}")
-    return _require_all(path, text, max(readings, key=pd.Series.count))
+    patterns = [given_format] if given_format else _possible_formats(text.iloc[0])
+    readings = [_parse(text, x) for x in patterns if _parse(text.iloc[:1], x).notna().all()]
+    best = max(readings or [_parse(text, patterns[0])], key=pd.Series.count)
+    refuse_rounded(path, text.drop_duplicates())
+    refuse(path, text, best.isna(), "cannot read {!r} as a time. " + _ADVICE)
+    for other in (x for x in readings if x is not best and x.notna().all()):
+        refuse(path, text, other.rank() != best.rank(), "{!r} has two readings. " + _ADVICE)
+    return best
 
 
 def are_times_of_day(values: pd.Series) -> bool:
@@ -43,32 +37,32 @@ def are_times_of_day(values: pd.Series) -> bool:
 def join(path: str, dates: pd.Series, of_day: pd.Series, given_format: str | None) -> pd.Series:
     """Numbers in the order of the dates, and within a date in that of the times of day."""
     text = as_text(of_day)
-    if text.str.contains(":").any():
-        clock = _require_all(path, text, _as_dates("2000-01-01 " + text, "mixed"))
-    else:
-        clock = read_times(path, of_day, None)
-    return clock.groupby([read_times(path, dates, given_format), clock]).ngroup()
+    clock = _parse("2000-01-01 " + text, "mixed") if ":" in text.iloc[0] else _parse(text, None)
+    refuse(path, text, clock.isna(), "cannot read {!r} as a time of day.")
+    return clock.groupby([read(path, dates, given_format), clock]).ngroup()
 
 
-def _possible_formats(first: str) -> list[str]:
+def _possible_formats(first: str) -> list[str | None]:
+    """None stands for plain numbers."""
+    if re.fullmatch(r"-?\d+(\.\d+)?", first):
+        end = _ENDS_BY_DIGITS.get(len(first) + len(first) % 2)
+        return [None, *([f"%d%m{end}", f"%m%d{end}"] if end else [])]
+    # pandas recognises a twelve-hour clock only by an AM in capitals, whose hour is not 12.
+    first = re.sub(r"(?i)\d\d?((:\d\d){1,2} ?)[ap]m\b", r"11\1AM", first)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That the day can only come first, or only second.
         guesses = [guess_datetime_format(first, dayfirst) for dayfirst in (False, True)]
-    formats = [guess for guess in dict.fromkeys(guesses) if guess is not None]
-    if first[:4].isdecimal():  # Nobody writes the day between the year and the month.
-        return ["ISO8601", *formats[:1]]
-    return formats or ["ISO8601"]
+    # Nobody writes the day between the year and the month.
+    return [*filter(None, guesses[:1] if first[:4].isdecimal() else guesses), "ISO8601"]
 
 
-def _as_dates(text: pd.Series, pattern: str) -> pd.Series:
+def _parse(text: pd.Series, pattern: str | None) -> pd.Series:
+    if pattern is None:
+        return pd.to_numeric(text, errors="coerce")
+    if pattern.startswith(("%d%m", "%m%d")):  # A spreadsheet drops the first zero.
+        text = text.mask(text.str.fullmatch(r"\d(\d\d)+"), "0" + text)
     try:
-        return pd.to_datetime(text, format=pattern, errors="coerce", utc=True)
-    except ValueError as error:
+        dates = pd.to_datetime(text, format=pattern, errors="coerce", utc=True)
+    except (ValueError, re.error) as error:
         raise InputError(f"Cannot use --time_format={pattern}: {error}") from None
-
-
-def _require_all(path: str, text: pd.Series, times: pd.Series) -> pd.Series:
-    if times.isna().any():
-        place, value = place_of(path, text, times.isna())
-        raise InputError(f"{place}: cannot read {value!r} as a time. {_ADVICE}")
-    return times
+    return dates.where(dates.dt.year.between(1900, 2200))

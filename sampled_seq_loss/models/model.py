@@ -368,7 +368,7 @@ class SequenceModel(BuildHook, ExportHook, ServedModel):
         recording = self._recording(data, training=True)
         distilling = self._untracked.distilling
         # Outside the tape, which would keep all of its activations.
-        teacher = distilling and distilling.teacher_for(self._unpack(data)[0], recording)
+        teacher = distilling.teacher_for(self._unpack(data)[0], recording) if distilling else None
         with tf.GradientTape() as tape, recording.running():
             scored = self._score(data, training=True, teacher=teacher)
             loss = self.optimizer.scale_loss(scored.share_of_all_replicas())

@@ -140,7 +140,8 @@ def _check_same_steps(states: States, student: States, tokens: Tokens) -> Tokens
     lengths = flatten(states.values)[2]
     if states.mask is not None and not is_ragged(states.values):
         mask, bad = read_mask(states, size_of(states.values, 1), _NAMES)
-        is_real, tokens = _of_tokens(_NAMES.hidden, mask[..., None], tokens.mark_invalid(bad))
+        flags = tf.expand_dims(mask, -1)
+        is_real, tokens = _of_tokens(_NAMES.hidden, flags, tokens.mark_invalid(bad))
         message = (
             "The teacher's `hidden` must be real at each real token. Received: a mask that marks "
             "padding at row {row}, step {step}."

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+import h5py
 import numpy as np
 import pytest
 
@@ -17,6 +18,7 @@ EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 NUMBERS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf"}
 SMALL = ["--hidden_size=32", "--num_sampled=5", "--learning_rate=0.01"]
 TRANSLATION = ["--train=pairs.tsv", "--epochs=25", "--learning_rate=0.005", "--batch_size=16"]
+TRANSLATION += ["--model=gru"]
 LANGUAGE = ["--train=text.txt", "--epochs=6", "--window=5", "--max_tokens=96"]
 
 
@@ -40,9 +42,13 @@ def perplexity(output):
 
 
 def assert_same_weights(*folders):
-    one, other = (np.load(folder / "checkpoint.npz") for folder in folders)
-    for name in set(one) - {"settings"}:
-        np.testing.assert_allclose(one[name], other[name], atol=1e-3)
+    one, other = (h5py.File(folder / "checkpoint.weights.h5") for folder in folders)
+    with one, other:
+        one.visit((names := []).append)
+        names = [x for x in names if "vars/" in x or x == "seeds"]
+        assert len(names) > 20
+        for name in names:
+            np.testing.assert_allclose(one[name], other[name], atol=1e-3, err_msg=name)
 
 
 def write_data(folder):
@@ -101,13 +107,17 @@ def test_the_language_model_learns(language_model):
 def test_an_interrupted_language_model_run_equals_an_unbroken_one(folder, language_model):
     flags = LANGUAGE
 
-    # The signal may come at any step.
-    command = [sys.executable, EXAMPLES / "language_model.py", *SMALL, *flags]
-    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE) as process:
-        while process.poll() is None and b"Epoch 1" not in process.stderr.read1():
+    # The signal may come at any step after the first epoch.
+    command = [sys.executable, EXAMPLES / "language_model.py", *SMALL, *flags, "--epochs=9999"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=folder, **pipes) as process:
+        while process.poll() is None and b"Step" not in process.stdout.readline():
             pass
-        process.send_signal(signal.SIGTERM)
-        assert b"Interrupted and saved" in process.stderr.read()
+        process.send_signal(signal.SIGSTOP)
+        second = run("language_model", folder, *flags, fails=True)
+        for number in (signal.SIGINT, signal.SIGCONT):
+            process.send_signal(number)
+        assert b"Interrupted" in process.stderr.read() and "Another run is using" in second
     assert "Resumed from" in run("language_model", folder, *flags, "--samples=0")
     assert_same_weights(language_model.checkpoint_dir, folder / "runs/language_model-sampled")
 

@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from recommending import fitting
+from recommending import sasrec, scores
 from recommending.splitting import Cases
-from tests.released.programs import run
+from tests.released.programs import USES, run
 
 NAMES = [f"{i:03}" for i in range(19)] + ["NA"]
-SETTINGS = fitting.Settings(8, 1, 3, 0.0, "unigram", 4, 0.01, 64, 1, 2, 0, False)
 
 
 def listing(folder):
@@ -67,12 +66,29 @@ def test_it_learns_from_events_and_recommends_from_what_it_saved(tmp_path):
     names = json.loads((tmp_path / "runs/recommend/items.json").read_text())
     assert names[export.serve([[names.index("017"), names.index("018")]])["ids"][0, 0]] == "NA"
 
-    refused = run("recommend", "--train=ratings.csv", "--model_dir=.", folder=tmp_path)
-    assert "--model_dir must be new or hold only a model" in refused.stderr
+
+def test_a_finished_training_outlives_a_failed_save(tmp_path):
+    name, text = USES["recommend"][0]
+    (tmp_path / name).write_text(text)
+    (folder := tmp_path / "model").mkdir()
+    (folder / ".DS_Store").touch()
+    (folder / "served").touch()  # No folder can be moved onto a file.
+    flags = [f"--train={name}", "--model_dir=model", "--epochs=2", "--blocks=0", "--hidden_size=4"]
+    failed = run("recommend", *flags, folder=tmp_path)
+    assert "Cannot save" in failed.stderr and not (folder / "model.keras").exists()
+    best = max(re.findall(r"NDCG@10 ([\d.]+)", failed.stdout))
+
+    assert "different --seed" in run("recommend", *flags, "--seed=1", folder=tmp_path).stderr
+    (folder / "served").unlink()
+    resumed = run("recommend", *flags, folder=tmp_path)
+    assert "Resumed from" in resumed.stdout and "Epoch" not in resumed.stdout, resumed.stderr
+    assert re.search(rf"validation +\w+ +[\d.]+ +{best}", resumed.stdout)
+    names = {path.name for path in folder.iterdir()}
+    assert names == {".DS_Store", ".lock", "items.json", "model.keras", "served"}
 
 
 def test_the_model_reads_the_latest_items_wherever_the_padding_is():
-    server = fitting.make_model(np.arange(9), None, SETTINGS).body
+    server = sasrec.make_body(sasrec.embedding(9, 8, "items"), 3, 1, 0.0)
     histories = np.array([[3, 4, 5, 0, 0], [0, 0, 3, 4, 5], [1, 3, 0, 4, 5], [0, 0, 0, 3, 4]])
     states = server(histories).numpy()
     np.testing.assert_allclose(states[1:3], states[[0, 0]], atol=1e-6)
@@ -81,13 +97,12 @@ def test_the_model_reads_the_latest_items_wherever_the_padding_is():
 
 def test_an_item_without_events_has_the_vector_of_its_attributes():
     attributes = np.array([[0, 0], [1, 2], [2, 0], [1, 2], [1, 2], [2, 0]])
-    rows = fitting.make_model(np.array([0, 5, 2, 0, 0, 0]), attributes, SETTINGS).head.embeddings
+    rows = sasrec.ItemTower.of(attributes, 3, 8)(tf.range(6))
     assert np.all(rows[3] == rows[4]) and np.all(rows[3] != rows[1]) and np.all(rows[3] != rows[5])
 
 
 def test_a_case_that_the_model_cannot_know_is_a_miss():
     cases = Cases([np.array([1]), np.array([3, 2])], [3, 4], unknown=2)
-    popular = fitting.popularity_model(np.array([0, 9, 7, 5, 1]))
-    assert fitting.score(fitting.judge(popular, 2, repeats=False), cases, 2) == pytest.approx(
-        [0.5, 0.5 / np.log2(3), 0.25]
-    )
+    popular = scores.ranker(scores.popularity_model(np.array([0, 9, 7, 5, 1])), repeats=False)
+    popular.compile(metrics=scores.metrics(2), run_eagerly=True)
+    assert scores.score(popular, cases) == pytest.approx([0.5, 0.5 / np.log2(3), 0.25])

@@ -9,11 +9,13 @@ import keras_hub
 import numpy as np
 import pytest
 import tensorflow as tf
+from absl import flags
+from absl.testing import flagsaver
 
+import fine_tune
 import sampled_seq_loss
+from common.program import InputError
 from tests.small_models import numpy_losses
-from text_data.errors import InputError
-from tuning import corpus, training
 
 PROGRAM = pathlib.Path(__file__).parents[2] / "examples" / "fine_tune.py"
 TOKENS = ["<|endoftext|>", "Ġ", "Ċ", "ab", *"abcdefghijklmnopqrstuvwxyz"]
@@ -30,15 +32,23 @@ def preset(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def small_flags(preset):
+    flags.FLAGS.mark_as_parsed()
+    sizes = {"window": 6, "steps": 10, "batch_size": 4, "num_sampled": 8, "learning_rate": 0.01}
+    with flagsaver.flagsaver(model=str(preset / "tiny"), **sizes):
+        yield
+
+
 def windows(preset, size=6):
-    tokenize = corpus.load_tokenizer(str(preset / "tiny"))
-    return corpus.read_windows(str(preset / "text.txt"), None, tokenize, size)
+    flags.FLAGS.window = size
+    return np.split(fine_tune.read_windows(str(preset / "text.txt")), [-2])
 
 
 def test_it_trains_reports_and_saves(preset):
-    flags = ["--model=tiny", "--train=text.txt", "--window=6", "--steps=30", "--num_sampled=8"]
-    flags += ["--learning_rate=0.01", "--losses=guided", "--save=tuned"]
-    result = subprocess.run([sys.executable, PROGRAM, *flags], cwd=preset, capture_output=True)
+    given = ["--model=tiny", "--train=text.txt", "--window=6", "--steps=30", "--num_sampled=8"]
+    given += ["--learning_rate=0.01", "--losses=guided", "--save=tuned"]
+    result = subprocess.run([sys.executable, PROGRAM, *given], cwd=preset, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
     rows = dict(re.findall(r"^(untrained|guided) +([\d.]+)", result.stdout.decode(), re.M))
     assert float(rows["untrained"]) > 20 and float(rows["guided"]) < 5
@@ -51,19 +61,22 @@ def test_it_trains_reports_and_saves(preset):
 
 
 def test_the_exact_loss_trains_as_the_dense_one_and_the_static_one_learns(preset):
-    job = training.Job(str(preset / "tiny"), *windows(preset), 10, 4, 8, 0.01, 0)
-    dense, exact, static = (
-        training.fine_tune(job, x, True, None) for x in ("dense", "exact", "static")
-    )
-    assert exact[:2] == pytest.approx(dense[:2], 1e-3) and static.before == pytest.approx(
-        dense.before, 1e-5
-    )
-    assert static.after < 0.8 * static.before
+    train, valid = windows(preset)
+
+    def before_and_after(loss):
+        trainer = fine_tune.make_trainer(fine_tune.load(), loss, train)
+        before = trainer.evaluate(fine_tune.as_dataset(valid), verbose=0)
+        trainer.fit(fine_tune.as_dataset(train[:40]), shuffle=False, verbose=0)
+        return np.exp([before, trainer.evaluate(fine_tune.as_dataset(valid), verbose=0)])
+
+    dense, exact, static = map(before_and_after, ("dense", "exact", "static"))
+    assert exact == pytest.approx(dense, 1e-3) and static[0] == pytest.approx(dense[0], 1e-5)
+    assert static[1] < 0.8 * static[0]
 
 
 def test_a_frozen_table_is_not_trained(preset):
-    job = training.Job(str(preset / "tiny"), *windows(preset), 1, 1, 8, 0.01, 0, freezes_table=True)
-    trainer = training.make_trainer(training.load(job), "guided", job)
+    flags.FLAGS.freeze_table = True
+    trainer = fine_tune.make_trainer(fine_tune.load(), "guided", windows(preset)[0])
     shapes = [x.shape for x in trainer.trainable_variables]
     assert shapes and (len(TOKENS), 16) not in shapes
 
@@ -72,7 +85,6 @@ def test_the_windows_hold_every_token_as_a_label(preset):
     train, valid = windows(preset, 5)
     line = [TOKENS.index(x) for x in ("ab", "c", "Ġ", "d", "e", "Ċ")]
     assert np.concatenate([train, valid])[:, 1:].ravel().tolist() == (line * 80)[1:476]
-    assert len(valid) == 2
 
 
 def test_the_guides_snippet_trains_the_model(preset):
@@ -91,7 +103,8 @@ def test_the_guides_snippet_trains_the_model(preset):
 def test_faults_are_named(preset):
     with pytest.raises(InputError, match="must have over --window=480 tokens, but has 480"):
         windows(preset, 480)
-    with pytest.raises(InputError, match=r"at most the model's 16\. Received: 17"):
-        training.load(training.Job(str(preset / "tiny"), *windows(preset, 17), 1, 1, 1, 0.0, 0))
+    with pytest.raises(InputError, match=r"at most 16\. Received: 17"):
+        fine_tune.make_trainer(fine_tune.load(), "exact", windows(preset, 17)[0])
+    flags.FLAGS.model = str(preset / "absent")
     with pytest.raises(InputError, match="Cannot load --model"):
-        corpus.load_tokenizer(str(preset / "absent"))
+        fine_tune.load()

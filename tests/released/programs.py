@@ -6,6 +6,9 @@ import re
 import shutil
 from xml.etree import ElementTree
 
+import h5py
+import numpy as np
+
 from tests import forking
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
@@ -43,27 +46,39 @@ def run(program, *flags, folder=None):
 
 
 def train(program, folder, steps, checkpoint=None):
-    """Runs in `folder` up to a step. Returns the new checkpoint's path, and what was printed."""
+    """Runs in `folder` up to a step. Returns the checkpoint's folder, and what was printed."""
     name, text = TEXTS[program]
     (folder / name).write_text(text, "utf-8")
-    path = folder / "runs" / f"{program}-sampled" / "checkpoint.npz"
+    path = folder / "runs" / f"{program}-sampled"
     if checkpoint is not None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(checkpoint, path)
-    result = run(
-        program, f"--train={name}", f"--steps={steps}", *SMALL, "--log_uniform", folder=folder
-    )
+        path.mkdir(parents=True)
+        shutil.copyfile(checkpoint, path / checkpoint.name)
+    flags = [f"--train={name}", f"--steps={steps}", *SMALL, "--log_uniform"]
+    result = run(program, *flags, *["--model=gru"] * (program == "translate"), folder=folder)
     assert result.returncode == 0, result.stderr
     return path, result.stdout
 
 
-def train_for_use(program, folder, model_folder):
+def arrays_in(path):
+    """The variables of a checkpoint of either format, in the order of their sizes and sums."""
+    if path.suffix == ".npz":
+        with np.load(path) as file:
+            arrays = [file[name] for name in file if name != "settings"]
+    else:
+        with h5py.File(path) as file:
+            file.visit((names := []).append)
+            arrays = [file[x][()] for x in names if "vars/" in x and "exact_loss" not in x]
+    return sorted(arrays, key=lambda x: (x.shape, np.abs(x, dtype=float).sum()))
+
+
+def train_for_use(program, folder, model_folder, *more):
     (name, text), flag, flags, _ = USES[program]
     (folder / name).write_text(text, "utf-8")
     (folder / "attributes.json").write_text(json.dumps({i: [i % 3] for i in range(13)}))
-    flags = [f"--train={name}", f"{flag}={model_folder}", "--hidden_size=8", *flags]
+    flags = [f"--train={name}", f"{flag}={model_folder}", "--hidden_size=8", *flags, *more]
     result = run(program, *flags, folder=folder)
     assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 def use(program, folder, model_folder):

@@ -46,6 +46,8 @@ def write_trained(folder, name):
     with tempfile.TemporaryDirectory() as work:
         programs.train_for_use(name, pathlib.Path(work), folder / "model")
         shutil.rmtree(folder / "model/served", ignore_errors=True)  # That is TensorFlow's format.
+        for scratch in (".lock", "corpus.npz"):
+            (folder / "model" / scratch).unlink(missing_ok=True)
         write_json(folder / "output.json", programs.use(name, pathlib.Path(work), folder / "model"))
 
 
@@ -61,10 +63,9 @@ def write_loop(folder):
 def write_example(folder, program):
     with tempfile.TemporaryDirectory() as name:
         path, _ = programs.train(program, pathlib.Path(name), programs.SAVED_STEP)
-        shutil.copyfile(path, folder / "checkpoint.npz")
+        shutil.copy(path / "checkpoint.weights.h5", folder)
         path, output = programs.train(program, pathlib.Path(name), programs.RESUMED_STEP)
-        with np.load(path) as resumed:
-            np.savez_compressed(folder / "resumed", **resumed)
+        np.savez_compressed(folder / "resumed", *programs.arrays_in(path / "checkpoint.weights.h5"))
     write_json(folder / "figures.json", {"perplexity": programs.perplexity_in(output)})
 
 

@@ -1,0 +1,1 @@
+"""What several programs need: reading text, batching it, and saving and resuming a training."""

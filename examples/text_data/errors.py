@@ -1,5 +1,0 @@
-"""The error that the examples show to their user."""
-
-
-class InputError(Exception):
-    """A fault in the user's files or flags, to be shown without a traceback."""
