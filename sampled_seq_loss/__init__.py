@@ -39,7 +39,7 @@ from sampled_seq_loss.search.decoding import Decoded, decode
 from sampled_seq_loss.search.ranks import label_ranks
 from sampled_seq_loss.search.top_classes import TopK, top_k
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "NDCG",

@@ -194,5 +194,5 @@ def test_an_example_resumes_from_its_released_checkpoint(path, tmp_path):
     perplexity = json.loads((path / "figures.json").read_text())["perplexity"]
     assert programs.perplexity_in(output) == pytest.approx(perplexity, abs=0.011)
     files = resumed / "checkpoint.weights.h5", path / "resumed.npz"
-    assert_all_close(*map(programs.arrays_in, files), 1e-4)
+    assert_all_close(*map(programs.state_in, files), 1e-4)
     assert Checkpoint(resumed).saved["vocabulary"] == Checkpoint(path).saved["vocabulary"]

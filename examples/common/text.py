@@ -22,7 +22,8 @@ def open_text(path: str, newline: str | None = None) -> TextIO:
     """A UTF-8 file, which may be gzipped; or for -, standard input."""
     if path.lower().endswith(".gz"):
         return gzip.open(path, "rt", encoding="utf-8-sig", newline=newline)
-    return open(sys.stdin.fileno() if path == "-" else path, encoding="utf-8-sig", newline=newline)
+    file = sys.stdin.fileno() if path == "-" else path
+    return open(file, encoding="utf-8-sig", newline=newline, closefd=path != "-")
 
 
 def all_lines(path: str, newline: str | None = None) -> Iterator[tuple[int, str]]:

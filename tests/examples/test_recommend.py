@@ -37,7 +37,7 @@ def test_it_learns_from_events_and_recommends_from_what_it_saved(tmp_path):
         "recommend",
         "--train=ratings.csv",
         *flags,
-        "--epochs=4",
+        "--epochs=8",
         "--learning_rate=0.02",
         "--dropout=0",
         folder=tmp_path,

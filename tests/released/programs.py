@@ -60,14 +60,31 @@ def train(program, folder, steps, checkpoint=None):
 
 
 def arrays_in(path):
-    """The variables of a checkpoint of either format, in the order of their sizes and sums."""
+    """The variables of a checkpoint of either format. The optimiser's are in their order."""
     if path.suffix == ".npz":
         with np.load(path) as file:
-            arrays = [file[name] for name in file if name != "settings"]
-    else:
-        with h5py.File(path) as file:
-            file.visit((names := []).append)
-            arrays = [file[x][()] for x in names if "vars/" in x and "exact_loss" not in x]
+            return [file[name] for name in file if name != "settings"]
+    with h5py.File(path) as file:
+        file.visit((names := []).append)
+        names = [x for x in names if "vars/" in x and "exact_loss" not in x]
+        return [
+            file[x][()]
+            for x in sorted(
+                names, key=lambda x: x.rpartition("/")[0] + x.rpartition("/")[2].zfill(4)
+            )
+        ]
+
+
+def state_in(path):
+    """Sorted by shape and size. Of `RowAdam`'s clocks, only the distance to a stamp counts."""
+    arrays = arrays_in(path)
+    for i in [i for i, x in enumerate(arrays) if x.shape == (2,) and x.dtype == np.float64]:
+        clock = arrays[i]
+        arrays[i - 2], arrays[i], arrays[i + 1] = (
+            clock[0] - arrays[i - 2],
+            0 * clock,
+            clock - arrays[i + 1],
+        )
     return sorted(arrays, key=lambda x: (x.shape, np.abs(x, dtype=float).sum()))
 
 
