@@ -160,8 +160,10 @@ def train(folder: pathlib.Path) -> Words:
     folders.claim(folder)
     catalogue, counts, attributes, splits = read_data()
     model = make_model(counts, attributes, splits, SAMPLER.value)
-    fixed = HIDDEN_SIZE, BLOCKS, WINDOW, DROPOUT, MAX_TOKENS, SEED, K, REPEATS, SAMPLER
-    data = json.dumps([catalogue.names, splits.train, attributes], default=np.ndarray.tolist)
+    fixed = HIDDEN_SIZE, BLOCKS, WINDOW, DROPOUT, MAX_TOKENS, SEED, K, REPEATS, SAMPLER, EPOCHS
+    data = json.dumps(
+        [catalogue.names, splits.train, splits.valid, attributes], default=np.ndarray.tolist
+    )
     settings = {f"--{flag.name}": flag.value for flag in fixed}
     fit(
         model,

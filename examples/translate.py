@@ -193,11 +193,11 @@ def main() -> None:
     valid, test = list(pairs_of(options.VALID, VALID_TARGET)), list(pairs_of(TEST, TEST_TARGET))
     served = folders.claim(EXPORT.value) if EXPORT.value else None
     translator, valid = train(pairs, valid) if isinstance(pairs, Pairs) else (load(), [])
-    if test or valid:
-        translator.report("Test" if test else "Validation", test or valid, SAMPLES.value)
     if served:
         translator.export(served)
         print(f"Exported to {EXPORT.value}")
+    if test or valid:
+        translator.report("Test" if test else "Validation", test or valid, SAMPLES.value)
 
 
 if __name__ == "__main__":

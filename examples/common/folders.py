@@ -35,19 +35,20 @@ def _lock(folder: pathlib.Path) -> filelock.BaseFileLock:
 
 @contextlib.contextmanager
 def publishing(folder: pathlib.Path) -> Iterator[pathlib.Path]:
-    """Gives an empty folder to fill. Only then does what it holds replace its namesakes."""
+    """Gives an empty folder to fill. Only then do its files replace their namesakes."""
     try:
         # Inside `folder`, since no rename leaves a mount point.
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as work:
-            (new := pathlib.Path(work, ".new")).mkdir()
-            yield new
-            for path in filter(pathlib.Path.is_file, new.rglob("*")):
-                with path.open("ab") as file:
-                    os.fsync(file.fileno())
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
+            yield (new := pathlib.Path(name))
+            places = {path: folder / path.relative_to(new) for path in sorted(new.rglob("*"))}
+            for path in list(places):
+                if path.is_dir():
+                    places.pop(path).mkdir(exist_ok=True)
+                else:
+                    with path.open("ab") as file:
+                        os.fsync(file.fileno())
             with deferred_signals():
-                for path in sorted(new.iterdir(), key=pathlib.Path.is_file):  # The riskier first.
-                    if (old := folder / path.name).is_dir():
-                        old.rename(pathlib.Path(work, path.name))
-                    path.replace(old)
+                for path, place in places.items():
+                    path.replace(place)
     except (OSError, RuntimeError, tf.errors.OpError) as error:
         raise InputError(f"Cannot save to {folder}: {error}") from None

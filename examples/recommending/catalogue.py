@@ -75,7 +75,11 @@ def read_attributes(path: str, layout: tables.Layout) -> dict[str, Words]:
             names, "item", None
         )
 
-    table = tables.read(path, lambda cells: any(cells[1:]) and bool(places(cells)), layout.quoted)
+    table = tables.read(
+        path,
+        lambda cells: any(cells[1:]) and bool(places(cells)),
+        tables.Layout(quoted=layout.quoted),
+    )
     if table is None or len(named := places([*table])) != 1:
         raise InputError(f"{path} must have a header with one column of items. See --item_column.")
     table, found = tables.without_headers(table), collections.defaultdict[str, Words](list)

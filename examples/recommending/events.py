@@ -21,7 +21,7 @@ _NOBODY = ["NA", "N/A", "NaN", "nan", "NULL", "null", "None", r"\N"]
 def read(path: str, layout: Layout) -> pd.DataFrame | None:
     """The events in time order, with equal times in the file's. None for a file of sequences."""
     given = {"user": layout.user_column, "item": layout.item_column, "time": layout.time_column}
-    given = {role: name for role, name in given.items() if name != ""}
+    given = {role: name for role, name in given.items() if (role, name) != ("time", "")}
     named = [name for name in given.values() if name]
     numbers = [int(x) - 1 for x in named] if all(map(str.isdecimal, named)) else []
     if numbers and (
@@ -30,14 +30,14 @@ def read(path: str, layout: Layout) -> pd.DataFrame | None:
         raise InputError("Give --user_column, --item_column and --time_column different numbers.")
 
     def starts(cells: Words) -> bool:
-        if numbers:  # A header has no digit where the time should be.
-            return len(cells) > max(numbers) and all(
-                re.search(r"\d", cells[i]) for i in numbers[2:]
-            )
+        if numbers:  # A header has a word where the time should be, and a title has no item.
+            own = [cells[i] for i in numbers if i < len(cells)]
+            is_header = re.fullmatch(r"\D+", "".join(own[2:])) or not any(own[1:])
+            return len(own) == len(numbers) and not is_header
         found = {i for role in _USUAL_NAMES for i in matches(cells, role, given.get(role))[:1]}
         return len(found) >= 2 or any(name in cells for name in named)
 
-    if (table := tables.read(path, starts, layout.quoted)) is None:
+    if (table := tables.read(path, starts, layout)) is None:
         if named:
             raise InputError(f"{path} has no line with the columns {', '.join(named)}.")
         return None
@@ -54,7 +54,7 @@ def read(path: str, layout: Layout) -> pd.DataFrame | None:
     events[["user", "item"]] = events[["user", "item"]].apply(lambda x: tables.as_ids(path, x))
     for role, values in events.items():
         tables.refuse(path, values, values.isna() | values.isin([""]), f"no {role}.")
-    if (nobody := events["user"].isin(_NOBODY)).sum() > max(len(events) // 10, 20):
+    if (nobody := events["user"].isin(_NOBODY)).sum() > max(len(events) // 10, 5):
         advice = "is the user of many events. Remove them, or pass another --user_column."
         tables.refuse(path, events["user"], nobody, "{!r} " + advice)
     if "date" in events:

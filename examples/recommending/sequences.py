@@ -64,13 +64,17 @@ def _split(line: str, layout: Layout, place: str) -> Words:
     """Brackets around a list are no part of its items, and nor are their quotes."""
     cut, quotes = re.escape(layout.separators or "") or r"\s,;", '"' * (layout.quoted is not False)
     quotes *= '"' not in cut
-    if listed := re.fullmatch(r'([^[]*?[\s,;])?"?\[(.*)\]"?\s*', line):
+    if listed := re.fullmatch(r'([^[]*?[\s,;])?"?\[(.*)\]"?[\s,;]*', line):
         line, quotes = "".join(listed.groups("")), "\"'"
     quoted = "".join(rf"{x}(?:[^{x}]|{x}{x})*{x}(?= *(?:[{cut}]|$))|" for x in quotes)
-    cells = [x.strip() for x in re.findall(rf"(?=\S)(?:{quoted}[^{cut}]+)", line)]
-    rest = re.sub(quoted[:-1], "0", line) if quoted else line
+    cell = rf"(?=\S)(?:{quoted}[^{cut}]+)"
+    cells = [x.strip() for x in re.findall(cell, line)]
+    rest = re.sub(cell, lambda x: "0" if x[0][0] in quotes else x[0], line)
     is_mixed = re.search(r"[,;\t]", rest) and re.search(r"[^\W\d] +\w|\w +[^\W\d]", rest)
-    if layout.separators is None and (is_mixed or (len(cells) == 1 and " " in cells[0])):
+    is_open = any(
+        (x[0] in "[({") != (x[-1] in "])}") and len({*x} & {*"[({})]"}) == 1 for x in cells
+    )
+    if layout.separators is None and (is_mixed or is_open or (len(cells) == 1 and " " in cells[0])):
         raise InputError(
             f"{place}: it is unclear where the items of {line[:60]!r} end. Name the characters "
             "between them, as in --separators=',' or --separators=', \"'."
@@ -90,16 +94,13 @@ def _are_new(items: Words, counts: collections.Counter[str]) -> bool:
 
 
 def _is_table(rows: list[Words]) -> bool:
-    """Rows of one length below a header, with a column that is unlike the others."""
+    """Nearly all rows have one length, and are either short or have a time in some places only."""
     rows = [" ".join(row).replace("::", " ").replace("|", " ").split() for row in rows]
-    table = pd.DataFrame(rows[_TELLING_LINES:] if rows[2 * _TELLING_LINES :] else rows)
-    if table.isna().any(axis=None) or table.shape[1] < 2:
-        return False
-    timed = [column.str.fullmatch(_TIME).all() for _, column in table.items()]
-    looks = {frozenset(map(_look_of, column)) for _, column in table.items()}
-    is_odd = table.shape[1] == 2 or (table[0] == table[0].shift()).mean() > 0.5
-    is_odd |= any(x.isdisjoint(y) for x, y in itertools.combinations(looks, 2))
-    return (any(timed) and not all(timed)) or (len(table) > 20 and is_odd)
+    ((width, count),) = collections.Counter(map(len, rows)).most_common(1)
+    columns = zip(*[row for row in rows if len(row) == width][-_TELLING_LINES:], strict=True)
+    timed = [all(re.fullmatch(_TIME, cell) for cell in column) for column in columns]
+    is_short = count > 20 and 1 < width <= 8 and count > 0.9 * len(rows)
+    return is_short or (any(timed) and not all(timed) and 2 * count > len(rows))
 
 
 def _starts_with_title(rows: list[Words], counts: collections.Counter[str]) -> bool:

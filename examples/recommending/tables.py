@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import os
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -30,7 +31,7 @@ class Layout(NamedTuple):
     skip_lines: int | None = None
 
 
-def read(path: str, starts: Callable[[Words], bool], quoted: bool | None) -> pd.DataFrame | None:
+def read(path: str, starts: Callable[[Words], bool], layout: Layout) -> pd.DataFrame | None:
     """The rows from the first line that `starts`, which also names the columns; else None."""
     if path.lower().endswith((".parquet", ".pq")):
         try:
@@ -39,11 +40,16 @@ def read(path: str, starts: Callable[[Words], bool], quoted: bool | None) -> pd.
             raise InputError(f"Cannot read {path} as Parquet: {error}") from None
         table = table.reset_index(drop=not any(table.index.names))
         return table.set_axis(table.index + 1).rename_axis("row").rename(columns=str)
-    top = itertools.islice(text.read_lines(path), _LINES_ABOVE_HEADER if path != "-" else 0)
-    for (number, line), separator in itertools.product(top, _SEPARATORS):
-        cells = line.split(None if separator == " " else separator)
-        if len(cells) > 1 and starts([cell.strip(' "') for cell in cells]):
-            return _read_csv(path, number, separator, quoted)
+    if not os.path.isfile(path):  # A pipe can be read only once.
+        return None
+    lines = (x for x in text.read_lines(path) if x[0] > (layout.skip_lines or 0))
+    top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
+    for (number, line), (_, below) in itertools.pairwise([*top, *top[-1:]]):
+        for separator in [layout.separators] if layout.separators else _SEPARATORS:
+            cells = line.split(None if separator == " " else separator)
+            is_prose = separator == " " and len(below.split()) != len(cells)
+            if len(cells) > 1 and not is_prose and starts([cell.strip(' "') for cell in cells]):
+                return _read_csv(path, number, separator, layout.quoted)
     return None
 
 
@@ -58,12 +64,17 @@ def _read_csv(path: str, first: int, separator: str, quoted: bool | None) -> pd.
                 f"{path}, line {number}: a quote opens a cell and does not close it. Pass "
                 "--noquoted if quotes are text, or --quoted if a cell spans several lines."
             )
-    options = {"sep": separator, "header": None, "skiprows": first - 1, "dtype": str}
+    options = {
+        "sep": cut if separator[1:] else separator,
+        "header": None,
+        "skiprows": first - 1,
+        "dtype": str,
+    }
     options |= {"na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
     options["quoting"] = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
     try:
         with text.open_text(path) as file:
-            table = pd.read_csv(file, engine="python" if separator == "::" else "c", **options)
+            table = pd.read_csv(file, engine="python" if separator[1:] else "c", **options)
     except ValueError as error:
         raise InputError(f"Cannot read {path} as a table: {str(error).strip()}") from None
     table = table.apply(as_text).set_axis(table.index + first).rename_axis("line")

@@ -12,7 +12,6 @@ from common.program import InputError
 
 # A quoted column with a doubled quote or a tab inside, or two quoted columns.
 _QUOTES = re.compile(r'(^|\t)"[^"\t]*((""|\t)[^"\t]*)+"(\t|$)|^"[^"\t]*"\t"[^"\t]*"(\t|$)')
-_NUMBERED = re.compile(r'"?\d+"?\t.*\t.*\S|[^\t]*\t"?\d+"?\t.*\S')
 
 
 class Sentence(NamedTuple):
@@ -65,17 +64,19 @@ class Pairs:
     def _columns(self) -> Iterator[Pair]:
         lines = (line for line in read_sentences(self.path) if line.text.strip())
         first, places = list(itertools.islice(lines, 100)), self.columns or (1, 2)
-        numbered = [line for line in first if _NUMBERED.match(line.text)]
-        if self.columns is None and 2 * len(numbered) > len(first):
-            raise numbered[0].fault(
-                f"{numbered[0].text[:60]!r} has a number where a sentence should be. Name the "
-                "source's and the target's column, as in --columns=2,4 for Tatoeba's export"
-            )
+        rows = [cells for line in first if len(cells := line.text.split("\t")) > 2 and cells[2]]
+        for column in [*zip(*rows, strict=False)][:2] if self.columns is None else []:
+            ids = sum(" " not in cell and any(map(str.isdigit, cell)) for cell in column)
+            if 2 * ids > len(first) or (len(column) > 4 and len(set(column)) == 1):
+                raise first[0].fault(
+                    f"{column[0][:60]!r} may be an id or a label. Name the source's and the "
+                    "target's column, as in --columns=2,4 for Tatoeba's export"
+                )
         for line in itertools.chain(first, lines):
             if len(cells := self._cells(line)) < max(places):
                 raise line.fault(
                     f"no tab between source and target in {line.text[:60]!r}. If the targets are "
-                    "in a file of their own, name it with a flag such as --train_target"
+                    "in a file of their own, see --train_target; for other columns, --columns"
                 )
             yield [Sentence(cells[i - 1].strip(" "), line.path, line.line) for i in places]
 

@@ -116,7 +116,9 @@ class Translator:
             archive.write_out(str(new), plain, verbose=False)
             words = {"source": self.source.words, "target": self.target.words}
             content = self.splitter.model or json.dumps(words, ensure_ascii=False).encode()
-            (new / ("sentencepiece.model" if pieces else "vocabulary.json")).write_bytes(content)
+            own, other = ["sentencepiece.model", "vocabulary.json"][:: 1 if pieces else -1]
+            (new / own).write_bytes(content)
+        (folder / other).unlink(missing_ok=True)  # It would belong to an earlier export.
 
 
 def tokenizer_for(references: Sequence[str]) -> str:

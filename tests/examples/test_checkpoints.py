@@ -74,20 +74,21 @@ def test_a_folder_has_one_writer(tmp_path):
         filelock.FileLock(tmp_path / ".lock", timeout=0).acquire()
 
 
-def test_publishing_replaces_namesakes_whole_or_not_at_all(tmp_path):
-    def publish(name, fails=False):
+def test_publishing_replaces_all_namesakes_or_none_and_nothing_else(tmp_path):
+    def publish(text, fails=False):
         with folders.publishing(tmp_path) as new:
-            (new / "served").mkdir()
-            (new / "served" / name).touch()
+            (new / "assets").mkdir()
+            (new / "assets/model").write_text(text)
             if fails:
                 raise OSError("No space left")
 
-    (tmp_path / ".DS_Store").touch()
+    (tmp_path / "assets").mkdir()
+    (tmp_path / "assets/logo").touch()
     place = tmp_path.stat().st_ino  # A mount point cannot be replaced.
     publish("first")
     with pytest.raises(InputError, match="Cannot save"):
         publish("second", fails=True)
-    assert os.listdir(tmp_path / "served") == ["first"]
+    assert (tmp_path / "assets/model").read_text() == "first"
     publish("third")
-    assert sorted(x.name for x in tmp_path.rglob("*")) == [".DS_Store", "served", "third"]
-    assert tmp_path.stat().st_ino == place
+    assert sorted(x.name for x in tmp_path.rglob("*")) == ["assets", "logo", "model"]
+    assert (tmp_path / "assets/model").read_text() == "third" and tmp_path.stat().st_ino == place

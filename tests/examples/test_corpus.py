@@ -57,6 +57,8 @@ def test_files_as_people_save_them(tmp_path, content):
         pytest.param("a" * 2_000_000, "a.tsv", "line 1: over 1,000,000 characters", id="long"),
         (CLEAN.replace("\n", "\r"), "a.tsv", "ends its lines in carriage returns"),
         ("17\tHi\t4\tHallo\n", "a.tsv", "line 1: .* --columns=2,4"),
+        ("1.06\tHi\tHallo\n", "a.tsv", "'1.06' may be an id"),
+        ("eng\tdeu\tHi\tHallo\n" * 5, "a.tsv", "'eng' may be an id or a label"),
         ("\n\n", "a.tsv", "no sentence pairs"),
         (CLEAN.encode("latin-1"), "a.tsv", "not UTF-8"),
         ("a\tb".encode("utf-16-le"), "a.tsv", "Save the file as UTF-8"),

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 
 import numpy as np
 import pandas as pd
@@ -53,6 +54,7 @@ FILES = {
     "month first": (lines("{},{},1/{}/2024", "user,item,date\n"), ()),
     "a date beside a whole time": (lines("{},{},{},1/1/2024", "user,item,time,date\n"), ()),
     "RecBole": (lines("{}\t{}\t{}", "user_id:token\titem_id:token\ttimestamp:float\n"), ()),
+    "a title that names columns": (lines("{},{},{}", "By user and item\nuser,item,ts\n"), ()),
     "pm": (lines("{},{},1/{}/2024 12:05 am", "user,item,date\n"), ()),
     "quotes inside a cell": (lines('{},{},{},12" or "a"', "user,item,time,title\n"), ()),
     "month names": (lines("{},{},{} Jan 2024", "user,item,date\n"), ()),
@@ -126,6 +128,9 @@ AMBIGUOUS = "user,item,date\nu,a,01/02/2024\nu,b,02/01/2024\n"
         ("user,item,time\nu,9.78032E+12,1\n", (), "line 2: '9.78032E.12' is rounded"),
         ("user,item,time\nu,318,1\nu,318.0,2\n", (), "line 3: '318.0' also comes without"),
         ("user,item,date\nu,a,25012023\nu,b,3022023\n", (), "two readings.* --time_format"),
+        ("user,item,date\nu,a,01022023\nu,b,25012023\nu,c,0\n", (), "two readings"),
+        ("1,a,\n1,b,2\n", ("1", "2", "3"), "line 1: no time"),
+        ("user,item,time\n1,a,1\n", ("",), "--user_column must name"),
         ("a,b,1\n", ("1", "1", "3"), "different numbers"),
     ],
 )
@@ -145,6 +150,7 @@ def test_dates_in_digits_and_hours_after_noon_are_in_order(tmp_path):
         return "".join(item for _, item in found)
 
     assert items(3022023, 25012023, 1012023, time_format="%d%m%Y") == "210"
+    assert items(230125, 230201, 221130, time_format="numbers") == "201"
     assert items(20230203, 20230125, 20121201) == "210"
     for day in ("1/25/2023", "2023-01-25", "25 Jan 2023"):
         assert (
@@ -192,10 +198,19 @@ def test_flags_overrule_the_look_of_a_file(tmp_path):
 
 @pytest.mark.parametrize(
     "pattern",
-    ["[{}, {}, {}]", "['{}', '{}', '{}']", '"{}","{}","{}"', '"[{},{},{}]"', "{}; {};{};"],
+    ["[{}, {}, {}],", "['{}', '{}', '{}']", '"{}","{}","{}"', '"[{},{},{}]"', "{}; {};{};"],
 )
 def test_lists_and_quotes_are_no_part_of_an_item(pattern, tmp_path):
     assert read_sequences(tmp_path, lines(pattern, "sep=,\n", SEQUENCES)) == SEQUENCES
+
+
+def test_a_pipe_is_read_whole():
+    reading, writing = os.pipe()
+    os.write(writing, b"a b c\nb c\n")
+    os.close(writing)
+    assert event_tables.read(path := f"/dev/fd/{reading}", Layout()) is None
+    assert "".join(sequences.read(path, Layout())["item"]) == "abcbc"
+    os.close(reading)
 
 
 def test_items_with_blanks_need_quotes_or_a_flag(tmp_path):
@@ -214,8 +229,12 @@ def test_items_with_blanks_need_quotes_or_a_flag(tmp_path):
         ("who,what,stars\n" + "".join(f"{i // 4},{i},{i % 5}\n" for i in range(40)), "table of"),
         ("".join(f"{i % 7} {i}\n" for i in range(40)), "table of events"),
         ("".join(f"u{i} {'a b c d'[: i % 4 * 2 + 1]}\n" for i in range(40)), "is 'u0' a user"),
+        ("".join(f"{i % 7},{i % 11},{i % 5}\n" for i in range(40)), "table of events"),
+        ("1,a,964980001\n1,b,964980002,x\n2,a,964980003\n", "table of events"),
+        ("(1, 2, 3)\n", "--separators"),
+        ('{"user": 1, "items": [1, 2]}\n', "--separators"),
     ],
-    ids=["unusual names", "two columns", "users"],
+    ids=["unusual names", "two columns", "users", "unsorted", "ragged", "tuples", "JSON lines"],
 )
 def test_what_may_not_be_items_is_refused(text, message, tmp_path):
     with pytest.raises(InputError, match=message):
@@ -278,7 +297,7 @@ def test_a_split_that_leaves_no_case_is_refused():
     ("name", "text"),
     [
         ("a.json", json.dumps({"007": ["x", "y"], "b": ["y", "alone"], "new": ["x", "y"]})),
-        ("a.csv", 'movieId,title,genres\n007,"Dr. No, 1962",x|y\nb,B,y\nnew,N,y|x\n'),
+        ("a.csv", 'Movie genres\nmovieId,title,genres\n007,"Dr. No, 1962",x|y\nb,B,y\nnew,N,y|x\n'),
     ],
 )
 def test_attributes_that_items_share_are_numbered(name, text, tmp_path):

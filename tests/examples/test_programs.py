@@ -130,6 +130,7 @@ def test_a_playlist_is_continued_without_repeats(folder):
         "playlist",
         folder,
         "--train=lists.csv",
+        "--nouser_first",
         "--start=2,3",
         "--k=1",
         "--length=20",

@@ -72,7 +72,7 @@ def test_a_finished_training_outlives_a_failed_save(tmp_path):
     (tmp_path / name).write_text(text)
     (folder := tmp_path / "model").mkdir()
     (folder / ".DS_Store").touch()
-    (folder / "served").touch()  # No folder can be moved onto a file.
+    (folder / "served").touch()  # A file where a folder belongs.
     flags = [f"--train={name}", "--model_dir=model", "--epochs=2", "--blocks=0", "--hidden_size=4"]
     failed = run("recommend", *flags, folder=tmp_path)
     assert "Cannot save" in failed.stderr and not (folder / "model.keras").exists()
