@@ -11,6 +11,9 @@ from sampled_seq_loss.projection.blocks import Block, Walk
 
 Collected: TypeAlias = tf.Tensor | tf.TensorArray
 
+# Summing in place costs up to a tenth of the time, which only a table of this many numbers is worth.
+SUMMED_FROM = 2**25
+
 
 class Collector:
     """Keeps the blocks in a list. Eagerly, writing into a tensor would copy all of it."""
@@ -94,6 +97,11 @@ def collector_for(runtime: Runtime) -> Collector:
     )
 
 
-def accumulator_for(runtime: Runtime, has_earlier: tf.Tensor, dtype: tf.DType) -> Collector:
-    """For several walks on the CPU, whose results are summed in `dtype`."""
-    return _Accumulator(has_earlier) if tf.executing_eagerly() else _Summed(runtime, dtype)
+def accumulator_for(
+    runtime: Runtime, has_earlier: tf.Tensor, rows: tf.Tensor, dtype: tf.DType
+) -> Collector:
+    """For several walks over `rows` on the CPU, whose results are summed in `dtype`."""
+    is_small = (rows.shape.num_elements() or math.inf) < SUMMED_FROM and rows.dtype == dtype
+    if is_small or tf.executing_eagerly():
+        return _Accumulator(has_earlier)
+    return _Summed(runtime, dtype)

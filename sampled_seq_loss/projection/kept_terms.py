@@ -52,14 +52,14 @@ def forward_and_backward(
             part,
             part.walk(span, block_size),
             d_losses[start:stop],
-            accumulator_for(projection.runtime, index > 0, d_losses.dtype),
+            accumulator_for(projection.runtime, index > 0, span.rows, d_losses.dtype),
             by_class,
         )
         pairs = zip(by_token, (losses, d_queries), strict=True)
         with tf.control_dependencies([d_queries]):  # One chunk's terms at a time.
             return index + 1, [array.write(index, x) for array, x in pairs], (d_rows, d_offsets)
 
-    collector = accumulator_for(projection.runtime, tf.constant(False), d_losses.dtype)
+    collector = accumulator_for(projection.runtime, tf.constant(False), span.rows, d_losses.dtype)
     likes = span.rows, span.offsets
     by_token = [
         tf.TensorArray(d_losses.dtype, count, infer_shape=False, element_shape=[None, *rest])

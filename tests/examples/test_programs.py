@@ -1,5 +1,6 @@
 """The examples, run as a user runs them."""
 
+import functools
 import itertools
 import pathlib
 import re
@@ -110,7 +111,8 @@ def test_an_interrupted_language_model_run_equals_an_unbroken_one(folder, langua
     # The signal may come at any step after the first epoch.
     command = [sys.executable, EXAMPLES / "language_model.py", *SMALL, *flags, "--epochs=9999"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=folder, **pipes) as process:
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell may ignore it.
+    with subprocess.Popen(command, cwd=folder, preexec_fn=heed, **pipes) as process:
         while process.poll() is None and b"Step" not in process.stdout.readline():
             pass
         process.send_signal(signal.SIGSTOP)

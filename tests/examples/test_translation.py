@@ -32,7 +32,7 @@ WITHOUT_KERAS = 'import sys; sys.modules["sampled_seq_loss"] = sys.modules["kera
 
 def write_parallel(folder):
     lines = (write_data(folder) / "pairs.tsv").read_text("utf-8").splitlines()
-    lines += [f"long\t{LONG}"] * 3
+    lines += [f"long\t{LONG}"] * 12
     for name, side in zip(
         ("text.en", "text.de"), zip(*(x.split("\t") for x in lines), strict=True), strict=True
     ):

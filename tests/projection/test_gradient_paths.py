@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import sampled_seq_loss as ssl
-from sampled_seq_loss.projection import blocks, exact, kept_terms
+from sampled_seq_loss.projection import blocks, collectors, exact, kept_terms
 from sampled_seq_loss.projection.logits import Scorer
 from tests import reference
 from tests.support import MODES, assert_all_close, loss_and_gradients, make_batch, run
@@ -57,6 +57,12 @@ def test_kept_terms_match_numpy(mode, options):
         mode, ssl.full_softmax_loss, BATCH, weights=BATCH.weights, **options
     )
     assert_all_close(results, expected_results(**options), 1e-7)
+
+
+def test_a_large_tables_gradient_is_summed_in_place(monkeypatch):
+    monkeypatch.setattr(collectors, "SUMMED_FROM", 1)
+    monkeypatch.delattr(collectors, "_Accumulator")
+    test_kept_terms_match_numpy("graph", {})
 
 
 def test_a_jacobian_of_kept_terms():
