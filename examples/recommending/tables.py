@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import pandas as pd
-import pyarrow
 
 from common import text
 from common.program import InputError
@@ -36,7 +35,7 @@ def read(path: str, starts: Callable[[Words], bool], layout: Layout) -> pd.DataF
     if path.lower().endswith((".parquet", ".pq")):
         try:
             table = pd.read_parquet(path, dtype_backend="numpy_nullable")
-        except (OSError, ValueError, KeyError, TypeError, pyarrow.ArrowException) as error:
+        except Exception as error:  # A broken file raises errors of many kinds.
             raise InputError(f"Cannot read {path} as Parquet: {error}") from None
         table = table.reset_index(drop=not any(table.index.names))
         return table.set_axis(table.index + 1).rename_axis("row").rename(columns=str)

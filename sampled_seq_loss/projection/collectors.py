@@ -11,7 +11,7 @@ from sampled_seq_loss.projection.blocks import Block, Walk
 
 Collected: TypeAlias = tf.Tensor | tf.TensorArray
 
-# Summing in place costs up to a tenth of the time, which only a table of this many numbers is worth.
+# Summing in place costs up to a tenth of the time, which pays only from this many numbers on.
 SUMMED_FROM = 2**25
 
 
