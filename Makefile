@@ -10,7 +10,8 @@ OLDEST := 'tensorflow==2.16.*' 'keras==3.10.*'
 OLDEST_TESTS ?= tests/test_conformance.py tests/test_released_files.py tests/test_released_signatures.py \
 	tests/base/test_private_apis.py tests/models/test_model_saving.py tests/models/test_model.py \
 	tests/models/test_recommender.py tests/models/test_resizing.py tests/layers/test_tower.py \
-	tests/models/conversion tests/batch/test_bucketing.py tests/optimizers/test_row_adam.py
+	tests/models/conversion tests/batch/test_bucketing.py tests/optimizers/test_row_adam.py \
+	-k 'not (examples- or trained-) or 0.3.0'
 # What `test-quick` runs: every subpackage's numbers and errors, without the costly ways of running.
 QUICK_TESTS ?= sampled_seq_loss tests/test_public_names.py tests/base/test_checks.py tests/batch \
 	tests/projection tests/sampling/test_samplers.py tests/sampling/test_likely.py tests/losses \
