@@ -160,7 +160,7 @@ def test_a_released_transformer_trains_on_with_its_subwords(path, tmp_path):
     ]
     assert all("Resumed from" in output for output in outputs)
     before, after = map(programs.perplexity_in, outputs)
-    assert after != before and after == pytest.approx(before, rel=0.1)
+    assert after != before and after < 1.1 * before < 5
     assert Checkpoint(folder).saved["vocabulary"] == Checkpoint(path / "model").saved["vocabulary"]
 
 

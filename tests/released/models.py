@@ -170,6 +170,7 @@ def go_on(model):
         figures["first bias"] = head.bias_initializer([V]).numpy().tolist()
     if isinstance(model, ssl.SequenceModel):
         model._untracked.training_loss = None  # Then `fit` logs the objective, as was recorded.
+        model.make_train_function(force=True)
     history = model.fit(X, Y, epochs=2, shuffle=False, verbose=0).history
     figures["training losses"] = history["loss"]
     return figures | model.evaluate(X, Y, verbose=0, return_dict=True)
