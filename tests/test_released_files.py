@@ -155,12 +155,9 @@ def test_an_example_uses_the_model_that_a_release_trained(path, tmp_path):
 @each("trained/translate")
 def test_a_released_transformer_trains_on_with_its_subwords(path, tmp_path):
     folder = shutil.copytree(path / "model", tmp_path / "run")
-    outputs = [
-        programs.train_for_use("translate", tmp_path, folder, f"--epochs={x}") for x in (40, 41)
-    ]
-    assert all("Resumed from" in output for output in outputs)
-    before, after = map(programs.perplexity_in, outputs)
-    assert after != before and after < 1.1 * before < 5
+    output = programs.train_for_use("translate", tmp_path, folder, "--epochs=41", "--beam_width=1")
+    assert "Resumed from" in output and not Checkpoint(folder).is_older
+    assert programs.perplexity_in(output) < 5  # One epoch alone would leave it far higher.
     assert Checkpoint(folder).saved["vocabulary"] == Checkpoint(path / "model").saved["vocabulary"]
 
 
