@@ -157,7 +157,7 @@ def test_a_released_transformer_trains_on_with_its_subwords(path, tmp_path):
     folder = shutil.copytree(path / "model", tmp_path / "run")
     output = programs.train_for_use("translate", tmp_path, folder, "--epochs=41", "--beam_width=1")
     assert "Resumed from" in output and not Checkpoint(folder).is_older
-    assert programs.perplexity_in(output) < 5  # One epoch alone would leave it far higher.
+    assert programs.perplexity_in(output) < 5  # The words' frequencies alone give over 7.
     assert Checkpoint(folder).saved["vocabulary"] == Checkpoint(path / "model").saved["vocabulary"]
 
 
