@@ -25,9 +25,8 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 demo: $(VENV)/installed
 	TF_CPP_MIN_LOG_LEVEL=3 $(VENV)/bin/python examples/language_model.py
 
-# oneDNN's rewrites of so many tiny graphs would add a tenth to the time.
 test: test-hub $(VENV)/installed
-	TF_ENABLE_ONEDNN_OPTS=0 $(VENV)/bin/python $(PYTEST)
+	$(VENV)/bin/python $(PYTEST)
 
 ifneq ($(filter 3.10.%,$(shell $(PYTHON) --version)),)
 test-hub:
