@@ -6,7 +6,6 @@ It starts the processes that it needs on this machine. With TF_CONFIG set, it is
 """
 
 import logging
-from typing import Any
 
 import keras
 import numpy as np
@@ -82,10 +81,7 @@ class ShardedModel:
         variables = [self.inputs, self.table, self.bias]
         self.shards = tf.nest.flatten(variables, expand_composites=servers > 1)
         # The low ids are the popular ones. The default sampler would fetch many more rows.
-        self.sample: dict[str, Any] = {
-            "num_sampled": NUM_SAMPLED,
-            "sampler": seq.LogUniformSampler(),
-        }
+        self.sampler = seq.LogUniformSampler()
         self.optimizer = seq.RowAdam(RATE)
         self.optimizer.build(self.shards)
 
@@ -93,7 +89,13 @@ class ShardedModel:
         with tf.GradientTape() as tape:
             hidden = tf.nn.embedding_lookup(self.inputs, ids)
             loss = seq.sampled_softmax_loss(
-                labels, hidden, self.table, self.bias, ignore_class=PAD, **self.sample
+                labels,
+                hidden,
+                self.table,
+                self.bias,
+                num_sampled=NUM_SAMPLED,
+                sampler=self.sampler,
+                ignore_class=PAD,
             )
         self.optimizer.apply(tape.gradient(loss, self.shards), self.shards)
 

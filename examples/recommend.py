@@ -99,7 +99,7 @@ def make_model(counts: Ids, attributes: Ids | None, splits: Splits, loss: str) -
         **{"tie_to" if attributes is None else "tower": items},
     )
     body = sasrec.make_body(items, WINDOW.value, BLOCKS.value, dropout)
-    model = seq.SequenceModel(body, head, seen=None if repeats else keras.layers.Identity())
+    model = scores.ranker(body, head, repeats)
     head.adapt(np.concatenate(splits.train))
     return model
 
@@ -121,12 +121,13 @@ def fit(model: seq.SequenceModel, splits: Splits, folder: pathlib.Path, settings
     callback, checkpoint = training.Training(model, epochs), Checkpoint(folder)
     callback.resume(checkpoint, settings)
     found = callback.settings["scores"] = checkpoint.saved.get("scores", [])
+    valid = splits.valid.sample(_VALIDATION_CASES)
     while len(found) < EPOCHS.value and not (found and len(found) - np.argmax(found) > _PATIENCE):
         loss = ""
         for dataset in callback.until((len(found) + 1) * steps):
             logs = model.fit(dataset, callbacks=[callback], shuffle=False, verbose=0).history
             loss = f"loss {logs['loss'][0]:.3f}, "
-        _, ndcg, _ = scores.score(model, splits.valid.sample(_VALIDATION_CASES))
+        _, ndcg, _ = scores.score(model, valid)
         if ndcg > max(found, default=-1):
             model.save_weights(folder / _BEST)
         found.append(ndcg)
@@ -145,11 +146,11 @@ def show_scores(model: seq.SequenceModel, counts: Ids, splits: Splits) -> None:
     print(f"\nTest: {test.total:,} users. {test.unknown:,} are misses, for lack of a known item.")
     print(f"{'':24}{'history':8}{f'Recall@{k}':>12}{f'NDCG@{k}':>12}{'MRR':>12}")
     show("SASRec, validation", model, splits.valid)
+    models = {"SASRec": model, "Popularity": scores.popularity_model(counts)}
     for repeats in (False, True):
-        for name, each in {"SASRec": model, "Popularity": scores.popularity_model(counts)}.items():
-            (ranker := scores.ranker(each, repeats)).compile(
-                metrics=scores.metrics(k), run_eagerly=True
-            )
+        for name, each in models.items():
+            ranker = scores.ranker(each.body, each.head, repeats)
+            ranker.compile(metrics=scores.metrics(k), run_eagerly=True)
             show(name, ranker, test)
 
 
@@ -173,7 +174,8 @@ def train(folder: pathlib.Path) -> Words:
     )
 
     with folders.publishing(folder) as new:
-        (saved := scores.ranker(model, model.seen is None)).save(new / "model.keras")
+        saved = scores.ranker(model.body, model.head, model.seen is None)
+        saved.save(new / "model.keras")
         saved.recommender(min(K.value, len(catalogue))).export(new / "served", verbose=False)
         (new / "items.json").write_text(json.dumps([None, *catalogue.names]))
     for path in (Checkpoint(folder).path, folder / _BEST):  # The next run starts anew.
@@ -190,7 +192,8 @@ def recommend(folder: pathlib.Path, histories: dict[str, Words]) -> None:
         model = keras.saving.load_model(folder / "model.keras")
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read a model in {folder}: {error}. See --train.") from None
-    model = model if REPEATS.value is None else scores.ranker(model, REPEATS.value)
+    if REPEATS.value is not None:
+        model = scores.ranker(model.body, model.head, REPEATS.value)
     names = [name for history in histories.values() for name in history]
     if not (ids := catalogue.ids_of(names)).any():
         raise InputError(f"The model knows no item of the history. Received: {names[:5]}.")

@@ -112,10 +112,8 @@ def splitter_of(settings: Settings) -> Splitter:
 def make_model(settings: Settings, source: Vocabulary, target: Vocabulary) -> keras.Model:
     """What `fit` trains: the GRU itself, or a trainer that shares the Transformer's variables."""
     keras.utils.set_random_seed(options.SEED.value)
-    width, (size, sampler) = (
-        settings["--hidden_size"],
-        options.sampling(options.LOSS.value, len(target)),
-    )
+    width = settings["--hidden_size"]
+    size, sampler = options.sampling(options.LOSS.value, len(target))
     if settings["--model"] == "gru":
         sample = {"num_sampled": size, "sampler": sampler}
         return RecurrentTranslator(len(source), target.counts, width, options.SEED.value, **sample)

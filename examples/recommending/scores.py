@@ -10,10 +10,9 @@ from common.vocabulary import PAD
 from recommending.splitting import Cases
 
 
-def ranker(model: seq.SequenceModel, repeats: bool) -> seq.SequenceModel:
-    """The same weights. Only with `repeats` does it rank the items of a history too."""
-    seen = None if repeats else keras.layers.Identity()
-    return seq.SequenceModel(model.body, model.head, seen=seen)
+def ranker(body: keras.Model, head: seq.SampledSoftmax, repeats: bool) -> seq.SequenceModel:
+    """Only with `repeats` does it rank the items of a history too."""
+    return seq.SequenceModel(body, head, seen=None if repeats else keras.layers.Identity())
 
 
 def metrics(k: int) -> list[keras.Metric]:

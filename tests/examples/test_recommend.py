@@ -103,6 +103,7 @@ def test_an_item_without_events_has_the_vector_of_its_attributes():
 
 def test_a_case_that_the_model_cannot_know_is_a_miss():
     cases = Cases([np.array([1]), np.array([3, 2])], [3, 4], unknown=2)
-    popular = scores.ranker(scores.popularity_model(np.array([0, 9, 7, 5, 1])), repeats=False)
+    plain = scores.popularity_model(np.array([0, 9, 7, 5, 1]))
+    popular = scores.ranker(plain.body, plain.head, repeats=False)
     popular.compile(metrics=scores.metrics(2), run_eagerly=True)
     assert scores.score(popular, cases) == pytest.approx([0.5, 0.5 / np.log2(3), 0.25])
